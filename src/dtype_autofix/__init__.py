@@ -1,0 +1,114 @@
+"""Repairs dtype faults between torch and the libraries around it.
+
+This module loads in every Python process, so it imports nothing that `site` has not, `__future__` included.
+The rest of the package loads when a watched library does.
+"""
+
+import _thread
+import os
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from importlib.machinery import ModuleSpec
+    from types import ModuleType
+    from typing import Any
+
+__all__ = ["install", "status"]
+
+_OFF = ("off", "0", "false", "no")
+_watched: "set[str]" = set()
+_install_was_called = False
+
+
+def install() -> None:
+    """Start the package. The .pth file calls this; call it yourself only where no .pth file runs."""
+    global _install_was_called
+    _install_was_called = True
+    if _finder in sys.meta_path or os.environ.get("DTYPE_AUTOFIX", "").strip().lower() in _OFF:
+        return
+    # A patch's folder is named <library>_<fault>, so the libraries are known without importing any patch.
+    _watched.update(name.partition("_")[0] for name in os.listdir(_patches_folder()) if name[0] not in "_.")
+    sys.meta_path.insert(0, _finder)
+    if not _watched.isdisjoint(sys.modules):
+        _start_engine()
+
+
+def status() -> "dict[str, Any]":
+    """What is applied in this process and what has fired, as data that `json.dumps` accepts."""
+    from dtype_autofix import engine
+
+    return engine.status()
+
+
+def _patches_folder() -> str:
+    package = os.path.dirname(__file__)
+    source, _ = os.path.split(package)
+    if os.path.basename(source) == "src" and os.path.isdir(checkout := os.path.join(source, os.pardir, "patches")):
+        return os.path.normpath(checkout)
+    return os.path.join(package, "patches")
+
+
+def _start_engine() -> "ModuleType | None":
+    try:
+        from dtype_autofix import engine
+
+        engine.start()
+    except Exception as error:  # A broken install of this package must not break the user's import.
+        _watched.clear()
+        print(f"dtype-autofix: could not start, so nothing is repaired: {error!r}", file=sys.stderr)
+        return None
+    return engine
+
+
+class _Finder:
+    """Lets the other finders find a watched module, then arranges to hear when it has been run."""
+
+    def __init__(self) -> None:
+        # Other import hooks delegate the same way and so call this one again.
+        self._searching: set[tuple[int, str]] = set()
+
+    def find_spec(self, name: str, path: "Any" = None, target: "Any" = None) -> "ModuleSpec | None":
+        if name not in _watched or (search := (_thread.get_ident(), name)) in self._searching:
+            return None
+        self._searching.add(search)
+        try:
+            for finder in list(sys.meta_path):
+                if hasattr(finder, "find_spec") and (spec := finder.find_spec(name, path, target)):
+                    if hasattr(spec.loader, "exec_module"):
+                        spec.loader = _Loader(spec.loader)  # type: ignore[assignment]
+                    return spec
+            return None
+        finally:
+            self._searching.discard(search)
+
+
+class _Loader:
+    """Passes for the real loader until the module runs, and leaves no trace on the module."""
+
+    def __init__(self, loader: "Any") -> None:
+        self._loader = loader
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> "Any":
+        return self._loader.__class__
+
+    def __getattr__(self, name: str) -> "Any":
+        return getattr(self._loader, name)
+
+    def __reduce_ex__(self, protocol: "Any") -> "Any":
+        return self._loader.__reduce_ex__(protocol)
+
+    def exec_module(self, module: "ModuleType") -> None:
+        if module.__spec__ is not None and module.__spec__.loader is self:  # type: ignore[comparison-overlap]
+            module.__spec__.loader = self._loader
+        if getattr(module, "__loader__", None) is self:
+            module.__loader__ = self._loader
+        # Not in find_spec: finders run under the global import lock, where importing can deadlock.
+        engine = _start_engine()
+        self._loader.exec_module(module)
+        if engine is not None:
+            engine.module_imported(module)
+
+
+_finder = _Finder()

@@ -1,0 +1,5 @@
+import sys
+
+from dtype_autofix.cli import main
+
+sys.exit(main())
