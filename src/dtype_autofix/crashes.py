@@ -79,8 +79,9 @@ def _find(error: BaseException) -> registry.Advice | None:
         message = str(error)
     except Exception:  # The traceback has already shown that this error cannot be printed.
         return None
-    frames = "".join(traceback.format_tb(error.__traceback__, limit=-1))
-    return next(iter(matching.find(message, "" if "Traceback" in message else frames)), None)
+    # A worker's error comes with its own traceback in the message.
+    frames = [] if "Traceback (most recent" in message else traceback.format_tb(error.__traceback__)
+    return next(iter(matching.find(message, frames)), None)
 
 
 def why_not_repaired(advice: registry.Advice) -> str:

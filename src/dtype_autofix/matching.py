@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 
-from dtype_autofix import registry
+from dtype_autofix import gates, registry
 
 _COLOUR = r"(?:\x1b|\\x1b|\\033|\^\[|␛)\[[0-9;]*[A-Za-z]"
 # As torchrun, srun, mpirun, pdsh and Ray write them.
 _RANK_PREFIX = r"^(?:[ \t]*(?:\[[\w ,]*\d\](?:<std\w+>)?:?|[\w.-]*\d:(?=\s)|\([^()\n]*pid=[^()\n]*\)))+"
 _BOX_DRAWING = r"[─-╿]"
-_FRAMES_LENGTH = 300
-"""How far before the message, in characters that are not white space, the last frames are looked for."""
+_FLAGS = re.VERBOSE | re.IGNORECASE
 
 
 def _squeezed(text: str) -> str:
@@ -20,27 +20,42 @@ def _squeezed(text: str) -> str:
     return re.sub(rf"\s+|{_BOX_DRAWING}", "", text)
 
 
-def find(text: str, frames: str = "") -> list[registry.Advice]:
+def find(text: str, frames: Sequence[str] = ()) -> list[registry.Advice]:
     """The advice that fits the last dtype error in `text`, best first.
 
-    `frames` is the end of the traceback, where that is not part of the text.
+    `frames` is the traceback, where that is not part of the text.
     """
     text = _squeezed(text)
-    flags = re.VERBOSE | re.IGNORECASE
     matches = [
-        (match, advice)
+        (match, advice, pattern in advice.errors)
         for advice in registry.all_advice().values()
-        for pattern in advice.errors
-        for match in re.finditer(pattern, text, flags)
+        for pattern in (*advice.errors, *advice.shared_errors)
+        for match in re.finditer(pattern, text, _FLAGS)
     ]
     if not matches:
         return []
-    last_start = max(match.start() for match, _ in matches)
-    matches = [(match, advice) for match, advice in matches if match.end() > last_start]
-    start = min(match.start() for match, _ in matches)
-    frames = _squeezed(frames) or text[max(0, start - _FRAMES_LENGTH) : start]
+    last_start = max(match.start() for match, _, _ in matches)
+    matches = [entry for entry in matches if entry[0].end() > last_start]
+    before = text[: min(match.start() for match, _, _ in matches)]
+    trace = _squeezed("".join(frames)) or before
+    last_frames = _squeezed(frames[-1]) if frames else _from_last_frame(before)
 
-    def fit(advice: registry.Advice) -> tuple[bool, int]:
-        return bool(advice.raised_in and re.search(advice.raised_in, frames, flags)), advice.rank
+    def fit(entry: tuple[re.Match[str], registry.Advice, bool]) -> tuple[bool, ...]:
+        _, advice, is_typical = entry
+        if advice.called_from:
+            return (_is_called_from(*advice.called_from, trace),)
+        raised_there = bool(advice.raised_in and re.search(advice.raised_in, last_frames, _FLAGS))
+        return False, raised_there, bool(last_frames) and not advice.raised_in, is_typical
 
-    return sorted(dict.fromkeys(advice for _, advice in matches), key=fit, reverse=True)
+    return list(dict.fromkeys(advice for _, advice, _ in sorted(matches, key=fit, reverse=True)))
+
+
+def _from_last_frame(text: str) -> str:
+    starts = [match.start() for match in re.finditer(r'File"|File[/~]|CellIn\[', text)]
+    return text[starts[-1] :] if starts else ""
+
+
+def _is_called_from(library: str, releases: str, trace: str) -> bool:
+    # A pasted traceback may come from another machine, so a library that is absent here still counts.
+    version = gates.installed_version(library) or gates.UNKNOWN
+    return bool(re.search(rf"[/\\]{library}[/\\]", trace)) and gates.in_range(version, releases)

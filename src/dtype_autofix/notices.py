@@ -111,10 +111,14 @@ def left_alone(patch: str, reason: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        note = f"{PREFIX} Not repaired by {patch}: {reason}"
-        # add_note needs Python 3.11. Before that, the advice at exit prints the notes.
-        error.__notes__ = [*getattr(error, "__notes__", ()), note]
+        add_reason(error, patch, reason)
         raise
+
+
+def add_reason(error: Exception, patch: str, reason: str) -> None:
+    note = f"{PREFIX} Not repaired by {patch}: {reason}"
+    # add_note needs Python 3.11. Before that, the advice at exit prints the notes.
+    error.__notes__ = [*(other for other in getattr(error, "__notes__", ()) if other != note), note]
 
 
 def warn(message: str) -> None:

@@ -6,7 +6,7 @@ import functools
 import importlib
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
 
@@ -25,10 +25,12 @@ class Advice:
     by_hand: str
     left_alone: str
     """Why an error of this kind can stand although the package is on."""
+    shared_errors: tuple[str, ...] = ()
+    """Messages that this fault gives too, but that more often mean another."""
     raised_in: str = ""
     """A regular expression for the traceback's last frames. It settles messages that several faults share."""
-    rank: int = 0
-    """Among faults that share a message, with no frame to tell them apart, the highest wins."""
+    called_from: tuple[str, str] | None = None
+    """A library, and its releases, that has the fault whenever it is anywhere in the traceback."""
 
     @property
     def id(self) -> str:
@@ -52,7 +54,7 @@ class Patch:
     """A regular expression for how reproduce.py fails without the patch."""
     advice: Advice
     opt_in: bool = False
-    links: tuple[str, ...] = field(default=())
+    links: tuple[str, ...] = ()
 
     @property
     def id(self) -> str:

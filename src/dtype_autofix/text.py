@@ -11,4 +11,6 @@ def printable(text: str) -> str:
 
 
 def wrapped(text: str, indent: str = "") -> str:
-    return textwrap.fill(printable(text), WIDTH, initial_indent=indent, subsequent_indent=indent, break_on_hyphens=False)
+    return textwrap.fill(
+        printable(text), WIDTH, initial_indent=indent, subsequent_indent=indent, break_on_hyphens=False
+    )

@@ -65,12 +65,35 @@ class Wrap:
             wrapt.apply_patch(self._parent, self._name, self._original)
 
 
-def passing_for(original: Function, wrapper: Function) -> Function:
+class ModuleView(wrapt.ObjectProxy):
+    """What one module sees of another that it imported. A subclass overrides functions for that module alone."""
+
+    _dtype_autofix_patches = ()  # Declared, or the proxy would set the mark on the real module.
+
+
+@dataclass
+class Alias:
+    """Binds another name of a function to whatever an earlier change made of it."""
+
+    owner: Any
+    name: str
+    source: Any
+
+    def apply(self, patch_id: str) -> bool:
+        self._original, current = getattr(self.owner, self.name), getattr(self.source, self.name)
+        setattr(self.owner, self.name, current)
+        return self._original is not current
+
+    def undo(self) -> None:
+        setattr(self.owner, self.name, self._original)
+
+
+def passing_for(original: Function, wrapper: Function, host: Function | None = None) -> Function:
     """Make a wrapper on the forward path look like the Python function that it wraps, to torch's compilers.
 
     The wrapper may use only builtins and its closure, because it is rebuilt on the original's globals.
     """
-    return functools.update_wrapper(housed_with(original, wrapper), original)
+    return functools.update_wrapper(housed_with(host or original, wrapper), original)
 
 
 def housed_with(host: Function, function: Function) -> Function:

@@ -1,0 +1,1 @@
+"""What the patches share that needs torch. Only a fix.py imports from here."""
