@@ -1,0 +1,24 @@
+from dtype_autofix.registry import Advice, Patch
+
+PATCH = Patch(
+    summary="Casts an attention mask to a dtype that the kernel reads correctly.",
+    affected={"torch": ">=2.0"},
+    tested={"torch": "2.16.0"},
+    targets=("torch",),
+    fails_with="attn_mask dtype",
+    links=("https://github.com/pytorch/pytorch/issues/196678",),
+    advice=Advice(
+        __name__,
+        errors=(
+            r"Expected attn_mask dtype to be bool",
+            r"invalid dtype for bias",
+        ),
+        meaning=(
+            "scaled_dot_product_attention takes a bool mask (True attends) or an additive one in the query's dtype."
+        ),
+        by_hand=("pass mask.bool() for ones and zeros, or mask.to(query.dtype) for an additive mask."),
+        left_alone=(
+            "an integer mask is read only if it is ones and zeros with a 1 in it, or zeros and negative numbers."
+        ),
+    ),
+)
