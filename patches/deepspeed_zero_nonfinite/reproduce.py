@@ -1,0 +1,41 @@
+"""Train with ZeRO-2 offload on two ranks, one of which meets a batch that is all padding."""
+
+import os
+import sys
+import tempfile
+
+os.environ.update(CUDA_VISIBLE_DEVICES="", DS_ACCELERATOR="cpu", LOCAL_SIZE="2", WORLD_SIZE="2")
+os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+
+import deepspeed
+import torch
+
+# Spares a C++ build.
+getattr(deepspeed.ops, "__compatible_ops__", {})["deepspeed_shm_comm"] = False
+
+
+def train(rows_kept: list[int]) -> torch.Tensor:
+    torch.manual_seed(0)
+    model, x = torch.nn.Linear(8, 4), torch.randn(4, 8)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2)
+    zero = {"stage": 2, "reduce_bucket_size": 1000, "offload_optimizer": {"device": "cpu"}}
+    config = {"train_batch_size": 8, "zero_force_ds_cpu_optimizer": False, "zero_optimization": zero}
+    schedule = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)
+    engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, lr_scheduler=schedule, config=config)
+    for rows in rows_kept:
+        keep = (torch.arange(4) < rows)[:, None]
+        engine.backward((engine(x).square() * keep).sum() / keep.sum())
+        engine.step()
+    return model.weight.detach()
+
+
+def work(rank: int, folder: str) -> None:
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank))
+    torch.distributed.init_process_group("gloo", f"file://{folder}/meet", rank=rank, world_size=2)
+    got = train([4, 0 if rank == 1 else 4, 3])
+    assert got.isfinite().all(), "NaN was written into the weights"
+    assert torch.equal(got, train([4, 3]))
+
+
+with tempfile.TemporaryDirectory() as folder:
+    torch.multiprocessing.start_processes(work, (folder,), nprocs=2, start_method="fork")
