@@ -1,0 +1,28 @@
+from dtype_autofix.registry import Advice, Patch
+from dtype_autofix.wordings import FLOATS_DIFFER
+
+PATCH = Patch(
+    summary="Casts a float input to the dtype of its Linear, convolution or norm.",
+    affected={"torch": ">=2.0"},
+    tested={"torch": "2.16.0"},
+    targets=("torch", "transformers.pytorch_utils"),
+    fails_with="must have the same dtype",
+    advice=Advice(
+        __name__,
+        errors=(
+            FLOATS_DIFFER["addmm"],
+            FLOATS_DIFFER["old addmm"],
+            FLOATS_DIFFER["conv"],
+            FLOATS_DIFFER["norm"],
+            FLOATS_DIFFER["any"],
+        ),
+        shared_errors=(FLOATS_DIFFER["mm"],),
+        raised_in=r"modules.(linear|conv)\.py | pytorch_utils\.py | in (layer|group|batch|instance|rms)_norm",
+        meaning="a layer got an input of another float dtype than its weights.",
+        by_hand="cast the input where it enters the model or the layer: x.to(layer.weight.dtype).",
+        left_alone=(
+            "the input is cast only for plain weights whose bias matches them, outside TorchScript, and where it "
+            "stays finite."
+        ),
+    ),
+)

@@ -1,0 +1,28 @@
+from dtype_autofix.registry import Advice, Patch
+from dtype_autofix.wordings import FLOAT, FLOATS_DIFFER, INTEGER
+
+PATCH = Patch(
+    summary="Gives a loss its labels and class weights in dtypes that it accepts.",
+    affected={"torch": ">=2.0"},
+    tested={"torch": "2.16.0"},
+    targets=("torch",),
+    fails_with="expected (scalar type|target dtype)",
+    advice=Advice(
+        __name__,
+        errors=(
+            r"expected target dtype to be Long",
+            rf"expected scalar type Long but found (?: {INTEGER} | {FLOAT} )",
+            r"Found dtype \w+ but expected",
+            r"Expected floating point type for target with class probabilities",
+            r"nll_loss \w* . not implemented for .(?:Int|Float|Double|Short|Char|Bool)",
+            r"result type \w+ can.t be cast to the desired output type (?:Long|Int|Short|Char|Byte|Bool)",
+        ),
+        shared_errors=(FLOATS_DIFFER["any"], r"Subtraction, the .-. operator, with two bool"),
+        raised_in=r"cross_entropy | _loss | kl_div | backward",
+        meaning="a loss got labels or class weights of a dtype that it does not take.",
+        by_hand=(
+            "pass class ids as labels.long(), other targets as labels.float(), and take the loss on logits.float()."
+        ),
+        left_alone=("float class ids, and multi-label targets other than 0 and 1, have no single reading."),
+    ),
+)

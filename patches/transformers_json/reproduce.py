@@ -1,0 +1,16 @@
+"""Save Trainer's state after a metric has returned one NumPy value for each class."""
+
+import json
+import tempfile
+from pathlib import Path
+
+import numpy as np
+from transformers.trainer_callback import TrainerState
+
+state = TrainerState(log_history=[{"eval_recall": np.array([0.5, 0.25], dtype="float32")}])
+with tempfile.TemporaryDirectory() as folder:
+    path = Path(folder, "trainer_state.json")
+
+    state.save_to_json(str(path))
+
+    assert json.loads(path.read_text())["log_history"] == [{"eval_recall": [0.5, 0.25]}]
