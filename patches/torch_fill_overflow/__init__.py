@@ -1,0 +1,17 @@
+from dtype_autofix.registry import Advice, Patch
+
+PATCH = Patch(
+    summary="Replaces a fill value such as -1e9 with the half-precision minimum.",
+    affected={"torch": ">=2.0"},
+    tested={"torch": "2.16.0"},
+    targets=("torch",),
+    fails_with="without overflow",
+    opt_in=True,
+    advice=Advice(
+        __name__,
+        errors=(r"value cannot be converted to type (?: at | c10 ) :: (?: Half | BFloat16 ) without overflow",),
+        meaning="a fill value such as -1e9 does not fit the tensor's dtype. float16 ends at 65504.",
+        by_hand=("use torch.finfo(tensor.dtype).min. With -inf, a row that is all padding becomes NaN."),
+        left_alone="a positive value may be a real quantity, so only negative ones are replaced.",
+    ),
+)

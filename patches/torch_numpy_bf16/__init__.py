@@ -1,0 +1,17 @@
+from dtype_autofix.registry import Advice, Patch
+
+PATCH = Patch(
+    summary="Hands NumPy a read-only float32 copy of a bfloat16 tensor.",
+    affected={"torch": ">=2.0"},
+    tested={"torch": "2.16.0"},
+    targets=("torch",),
+    fails_with="unsupported ScalarType BFloat16",
+    opt_in=True,
+    advice=Advice(
+        __name__,
+        errors=(r"Got unsupported ScalarType BFloat16",),
+        meaning="NumPy has no bfloat16.",
+        by_hand="call tensor.float().numpy(), which is exact.",
+        left_alone="only plain tensors are converted.",
+    ),
+)
