@@ -1,0 +1,110 @@
+"""The project's library stacks and checks. Every session tests the built wheel, which differs from a checkout."""
+
+import os
+import shutil
+from pathlib import Path
+
+import nox
+
+nox.options.sessions = ["tests"]
+nox.options.reuse_venv = "yes"
+
+# conda-forge has CPU builds of old torch, a tenth of the size of PyPI's.
+CONDA = "micromamba|mamba|conda"
+OLD_STACKS = {"2023": ("3.10", "2.0.0"), "2024": ("3.11", "2.4.1")}
+PYTHONS = ["3.9", "3.10", "3.11", "3.12", "3.13", "3.14", "3.15"]
+REPRODUCED = Path(".nox/reproduced").absolute()
+
+
+def install_wheel(session):
+    folder = Path(session.create_tmp(), "wheel")
+    shutil.rmtree(folder, ignore_errors=True)
+    session.run_install("python", "-m", "pip", "wheel", "--quiet", "--no-deps", "--wheel-dir", folder, ".")
+    (wheel,) = folder.glob("*.whl")
+    session.run_install("python", "-m", "pip", "uninstall", "--quiet", "--yes", "dtype-autofix")
+    session.install(str(wheel))
+
+
+def install_stack(session, name):
+    if name in OLD_STACKS:
+        session.conda_install(f"pytorch={OLD_STACKS[name][1]}=cpu*", "numpy<2", "setuptools<70", channel="conda-forge")
+    pins = [line for line in Path(f"stacks/{name}.txt").read_text().splitlines() if not line.startswith("#")]
+    deepspeed = [pin for pin in pins if pin.startswith("deepspeed")]
+    session.install("pytest", "hypothesis", "setuptools", "wheel", *(pin for pin in pins if pin not in deepspeed))
+    if deepspeed:  # Its setup.py imports torch.
+        session.install("--no-build-isolation", *pins, "ninja", "py-cpuinfo", env={"DS_BUILD_OPS": "0"})
+    install_wheel(session)
+
+
+def run_tests(session, *default):
+    session.run("python", "-m", "pytest", *(session.posargs or default), env={"REPRODUCED_DIR": str(REPRODUCED)})
+
+
+@nox.session
+def tests(session):
+    """Every test that applies to current libraries."""
+    install_stack(session, "current")
+    session.install("coverage", "build")
+    run_tests(session)
+
+
+for _name, (_python, _) in OLD_STACKS.items():
+
+    @nox.session(name=f"stack-{_name}", python=_python, venv_backend=CONDA, tags=["old"])
+    def old_stack(session, name=_name):
+        """The patches, on libraries of that year."""
+        install_stack(session, name)
+        run_tests(session, "tests/patches")
+
+
+@nox.session(python=False)
+def reproduced(session):
+    """Fail if a patch's reproducer has shown its fault on none of the stacks that ran before this."""
+    patches = {path.parent.name for path in Path("patches").glob("*/reproduce.py")}
+    missing = patches - set(os.listdir(REPRODUCED) if REPRODUCED.is_dir() else ())
+    if missing:
+        session.error(f"reproduced on no stack: {', '.join(sorted(missing))}")
+
+
+@nox.session
+def lint(session):
+    session.install("ruff", "mypy", "importlib-metadata", "packaging")
+    session.run("ruff", "check")
+    session.run("ruff", "format", "--check")
+    session.run("mypy")
+
+
+@nox.session(python=PYTHONS, venv_backend=CONDA)
+def pythons(session):
+    """Start-up, the engine and the CLI, which need no torch, on each Python and on both major versions of wrapt."""
+    install_wheel(session)
+    for wrapt in ("wrapt<2", "wrapt>=2"):
+        session.install("pytest", "coverage", wrapt)
+        run_tests(session, "tests/core")
+
+
+@nox.session
+def harm(session):
+    """Compare the package off and on, bit for bit."""
+    install_stack(session, "current")
+    session.run("python", "tools/compare.py", *session.posargs)
+
+
+@nox.session
+def benchmark(session):
+    install_stack(session, "current")
+    session.run("python", "tools/benchmark.py", *session.posargs)
+
+
+@nox.session
+def newest(session):
+    """The patches, on the newest release of each library."""
+    install_stack(session, "newest")
+    run_tests(session, "tests/patches")
+
+
+@nox.session(python=False)
+def gates(session):
+    """Run each reproducer at the edges of its version range."""
+    session.run("nox", "--install-only", "-s", "tests", "newest", *(f"stack-{name}" for name in OLD_STACKS))
+    session.run("python", "tools/gates.py", *session.posargs)
