@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -36,34 +37,36 @@ def changes(module: ModuleType) -> Iterator[Change]:
     if module.__name__ in _OPTIMIZERS:
         optimizer = getattr(module, _OPTIMIZERS[module.__name__])
         yield from norms.changes(module, optimizer)
-        yield Wrap(optimizer, "step", _wrap_step)
+        yield Wrap(optimizer, "step", functools.partial(_wrap_step, _step_zero, _skip_zero))
+    elif module.__name__.endswith("bf16_optimizer"):
+        yield Wrap(module, "BF16_Optimizer.step", functools.partial(_wrap_step, _step_bf16, _skip_bf16))
     else:
-        yield Wrap(module, "DeepSpeedEngine._configure_zero_optimizer", _wrap_configure)
+        yield Wrap(module, "DeepSpeedEngine._configure_optimizer", _wrap_configure)
 
 
 def _wrap_configure(original: Function) -> Function:
-    def _configure_zero_optimizer(self: Any, *args: Any, **kwargs: Any) -> Any:
-        optimizer = original(self, *args, **kwargs)
+    def _configure_optimizer(self: Any, *args: Any, **kwargs: Any) -> Any:
+        result = original(self, *args, **kwargs)
         # Only the config as it was written tells an explicit false from the default.
         written = self._config._param_dict
         if any((written.get(name) or {}).get("check_grad_overflow") is False for name in ("bf16", "bfloat16")):
-            _runs[optimizer] = _Run(opted_out=True)
-        return optimizer
+            _runs[self.optimizer] = _Run(opted_out=True)
+        return result
 
-    return _configure_zero_optimizer
+    return _configure_optimizer
 
 
-def _wrap_step(original: Function) -> Function:
+def _wrap_step(try_step: Function, skip: Function, original: Function) -> Function:
     def step(self: Any, *args: Any, **kwargs: Any) -> Any:
         run = _runs.setdefault(self, _Run())
-        if run.opted_out or self.dtype is torch.float16:
+        if run.opted_out or getattr(self, "dtype", None) is torch.float16:
             return original(self, *args, **kwargs)
         run.steps += 1
         if run.skips_in_a_row:
             self.overflow = False  # Outside float16 nothing else resets it.
+        take_step = functools.partial(original, self, *args, **kwargs)
         try:
-            with norms.watching():
-                result = original(self, *args, **kwargs)
+            result = try_step(self, take_step)
         except norms.NonFiniteError:
             pass
         else:
@@ -71,7 +74,8 @@ def _wrap_step(original: Function) -> Function:
             return result
         run.skips_in_a_row += 1
         _report(run)
-        return _take_overflow_branch(self, lambda: original(self, *args, **kwargs))
+        self.overflow = True  # The engine reads this, and then leaves the schedule where it is.
+        return skip(self, take_step)
 
     return step
 
@@ -87,8 +91,12 @@ def _report(run: _Run) -> None:
     notices.repairing(PATCH.id, "an optimizer step", "non-finite gradients", "skipped on every rank", detail=detail)
 
 
-def _take_overflow_branch(optimizer: Any, step: Function) -> Any:
-    optimizer.overflow = True
+def _step_zero(optimizer: Any, step: Function) -> Any:
+    with norms.watching():
+        return step()
+
+
+def _skip_zero(optimizer: Any, step: Function) -> Any:
     if not getattr(optimizer, "check_grad_overflow", False):
         return step()
     # DeepSpeed's own check has just missed these gradients, and would clear the flag.
@@ -97,3 +105,18 @@ def _take_overflow_branch(optimizer: Any, step: Function) -> Any:
         return step()
     finally:
         optimizer.check_grad_overflow = True
+
+
+def _step_bf16(optimizer: Any, step: Function) -> Any:
+    """Stage 1 with float32 accumulation has an optimizer of its own, which asserts that the norm is positive."""
+    optimizer._global_grad_norm = 0.0
+    try:
+        return step()
+    except AssertionError:
+        if optimizer._global_grad_norm >= 0:
+            raise
+        raise norms.NonFiniteError from None
+
+
+def _skip_bf16(optimizer: Any, step: Function) -> None:
+    optimizer.clear_hp_grads()

@@ -20,6 +20,7 @@ from . import PATCH
 from .operations import needs_cast
 
 ID = PATCH.id
+_DYNAMO_CAN_TRACE_REPAIRS = tracing.RELEASE >= (2, 4)
 _FORWARDS = {
     "Linear": "linear",
     "ConvTranspose1d": "conv_transpose",
@@ -47,13 +48,13 @@ def changes(module: ModuleType) -> Iterator[Change]:
 
 
 def _wrap_forward(operation: str, original: Function) -> Function:
-    plain, parameter = Tensor, nn.Parameter
+    plain, parameter, is_tracing = Tensor, nn.Parameter, tracing.dynamo_is_tracing
     examine = tracing.no_frame_of_its_own(_examine_forward, host=original)
     names = ("self", "x" if operation in ("addmm", "rms_norm") else "input")
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         # Not self.weight, which is slower, and would evaluate a parametrization a second time.
-        weight = self._parameters.get("weight")
+        weight = None if is_tracing() else self._parameters.get("weight")
         if args and type(args[0]) is plain and type(weight) is parameter and args[0].dtype is weight.dtype:
             return original(self, *args, **kwargs)
         call = examine(operation, names, self, args, kwargs)
@@ -86,14 +87,19 @@ def _examine_forward(
     operation: str, names: tuple[str, str], layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Call | None:
     input = args[0] if args else kwargs.get(names[1])
-    weight = _stored_weight(layer)
-    if not _is_fault(operation, input, weight):
+    weight = _traced_weight(layer, operation) if tracing.dynamo_is_tracing() else _stored_weight(layer)
+    if weight is None or not _is_fault(operation, input, weight):
         return None
-    if "parametrizations" in layer._modules and "weight" in layer._modules["parametrizations"]:
-        if tracing.dynamo_is_tracing():
-            return None
+    if hasattr(layer, "parametrizations"):
         return _Parametrized(operation, names, (layer, *args), kwargs)
     return _mend(Call(names, (layer, *args), kwargs), names[1], weight.dtype)
+
+
+def _traced_weight(layer: nn.Module, operation: str) -> Any:
+    """Read as the layer itself does, and in its order: an export names and sorts weights by how they were reached."""
+    if not _DYNAMO_CAN_TRACE_REPAIRS or hasattr(layer, "parametrizations"):
+        return None
+    return (layer.bias, layer.weight)[1] if operation == "addmm" else layer.weight
 
 
 def _stored_weight(layer: nn.Module) -> Any:

@@ -61,10 +61,11 @@ def _examine(
 
 
 def _mend(call: Call, loss: str, names: list[str], same_forward: bool, dtypes: tuple[torch.dtype, ...]) -> None:
-    reason = rules.doubt_about_labels(loss, call.get("input"), call.get("target"))
-    if reason is not None:
-        call.refuse(ID, reason)
+    target, doubt = rules.checked_target(loss, call.get("input"), call.get("target"))
+    if target is None:
+        call.refuse(ID, doubt)
         return
+    call.set("target", target)
     changed = [(name, dtype) for name, dtype in zip(names, dtypes) if call.get(name).dtype is not dtype]
     mended = [casting.cast(call.get(name), dtype) for name, dtype in changed]
     for tensor in mended:

@@ -18,7 +18,7 @@ _REAL = ("mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss", "kl_div", "soft_
 LOSSES = (*_CLASS_IDS, *_BINARY, *_REAL)
 
 _NOT_BINARY = "the targets are not all 0 or 1. Class numbers belong in cross_entropy."
-_NOT_ONE_HOT = "the integer targets have the input's shape, but their rows are not one-hot."
+_NOT_ONE_HOT = "the integer targets are neither class ids nor one-hot rows."
 
 
 class _Operand(NamedTuple):
@@ -53,7 +53,8 @@ def plan(device: torch.device, loss: str, *description: Any) -> tuple[Any, ...]:
         for candidate in _candidates(loss, given):
             if probing.runs(step, candidate):
                 narrows = any(casting.loses_precision(old.dtype, new.dtype) for old, new in zip(given, candidate))
-                same_forward = not narrows and probing.runs(forward, given)
+                runs_today = not narrows and probing.runs(forward, given)
+                same_forward = runs_today and forward(given).dtype is forward(candidate).dtype
                 return (same_forward, *(operand.dtype for operand in candidate))
     return ()
 
@@ -75,13 +76,13 @@ def _candidates(loss: str, given: list[_Operand]) -> list[list[_Operand]]:
     return [[mended(operand, floats_too) for operand in given] for floats_too in (False, True)]
 
 
-def doubt_about_labels(loss: str, input: Tensor, target: Tensor) -> str | None:
-    if target.is_floating_point():
-        return None
-    if loss in _BINARY and not casting.is_zeros_and_ones(target, _NOT_BINARY):
-        return _NOT_BINARY
-    if loss in _CLASS_IDS and target.dim() >= input.dim():
-        rows_sum_to_one = (target.sum(min(1, target.dim() - 1)) == 1).all()
-        if target.shape != input.shape or not tracing.holds(rows_sum_to_one & (target >= 0).all(), _NOT_ONE_HOT):
-            return _NOT_ONE_HOT
-    return None
+def checked_target(loss: str, input: Tensor, target: Tensor) -> tuple[Tensor | None, str]:
+    """The target, or None where its integers have no single reading, and what would be wrong with them."""
+    if not target.is_floating_point() and loss in _BINARY:
+        return casting.if_zeros_and_ones(target, _NOT_BINARY), _NOT_BINARY
+    if not target.is_floating_point() and loss in _CLASS_IDS and target.dim() >= input.dim():
+        if target.shape != input.shape:
+            return None, _NOT_ONE_HOT
+        is_one_hot = (target.sum(min(1, target.dim() - 1)) == 1).all() & (target >= 0).all()
+        return tracing.provided(is_one_hot, target, _NOT_ONE_HOT), _NOT_ONE_HOT
+    return target, ""

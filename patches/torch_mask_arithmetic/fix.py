@@ -30,7 +30,8 @@ def _make_bool(call: Call) -> bool:
     mask = call.get(call.names[-1])
     if not casting.is_plain(mask) or mask.dtype not in casting.INTEGERS:
         return False
-    if not casting.is_zeros_and_ones(mask, _BEYOND_ZERO_AND_ONE):
+    mask = casting.if_zeros_and_ones(mask, _BEYOND_ZERO_AND_ONE)
+    if mask is None:
         call.refuse(PATCH.id, _BEYOND_ZERO_AND_ONE)
         return False
     notices.repairing(PATCH.id, "a mask of zeros and ones", mask.dtype, torch.bool)

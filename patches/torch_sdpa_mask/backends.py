@@ -39,19 +39,18 @@ def chosen(call: Call, dtype: torch.dtype) -> str | None:
 
 def misreads_float32(call: Call, dtype: torch.dtype) -> bool:
     """Whether a float32 mask fails, or gives wrong numbers, with operands of another dtype."""
-    if _rejects_float32(torch.device("cpu"), dtype):
+    if _rejects_float32(torch.device("cpu")):
         return True
     query, length = call.get("query"), call.get("key").size(-2)
-    if query.is_cuda:
-        return chosen(call, dtype) in ("EFFICIENT_ATTENTION", "CUDNN_ATTENTION")
-    if dtype is not torch.float64 or chosen(call, dtype) != "FLASH_ATTENTION":
-        return False
+    backend = chosen(call, dtype)
+    if dtype is not torch.float64 or backend != "FLASH_ATTENTION":
+        return backend in ("EFFICIENT_ATTENTION", "CUDNN_ATTENTION")
     # Only the vectorized part of a row is misread, so short rows are right.
     return bool(_flash_misreads_float32(query.device, min(length, 64) if isinstance(length, int) else 64))
 
 
 @probing.probe
-def _rejects_float32(device: torch.device, dtype: torch.dtype) -> bool | None:
+def _rejects_float32(device: torch.device) -> bool | None:
     # The check is the same on every device. Old releases have no float16 kernels for the CPU.
     operand = torch.ones(1, 1, 2, 8, dtype=torch.bfloat16, device=device)
     attend = torch.ops.aten.scaled_dot_product_attention

@@ -6,7 +6,6 @@ import math
 from types import ModuleType
 
 import torch
-from packaging.version import Version
 from torch import Tensor
 
 from dtype_autofix import notices
@@ -18,7 +17,7 @@ from . import PATCH, backends
 
 ID = PATCH.id
 _DOUBTFUL = "attn_mask dtype is integer, and its values are neither 0 and 1 (1 attends) nor additive (0 and below)."
-_HAS_SAFE_SOFTMAX = Version(torch.__version__).release >= (2, 5)
+_HAS_SAFE_SOFTMAX = tracing.RELEASE >= (2, 5)
 
 
 def changes(module: ModuleType) -> list[Change]:
@@ -49,25 +48,26 @@ def _mend_integers(call: Call, mask: Tensor, dtype: torch.dtype) -> None:
         return
     lowest, highest = mask.min(), mask.max()
     ones_attend = (lowest >= 0) & (highest == 1)
-    if not tracing.holds(ones_attend | ((lowest < 0) & (highest <= 0)), _DOUBTFUL):
+    checked = tracing.provided(ones_attend | ((lowest < 0) & (highest <= 0)), mask, _DOUBTFUL)
+    if checked is None:
         call.refuse(ID, _DOUBTFUL)
         return
     # Both readings in one expression, so that a graph can choose as it runs.
-    additive = mask.to(dtype).clamp(min=torch.finfo(dtype).min)
+    additive = checked.to(dtype).clamp(min=torch.finfo(dtype).min)
     hidden = -math.inf if _infinity_is_safe(mask) else torch.finfo(dtype).min
     mended = torch.where(ones_attend, torch.zeros_like(additive).masked_fill(mask == 0, hidden), additive)
     # An additive value such as -10000 has no exact half-precision form.
-    lossy = dtype in casting.HALVES and not tracing.values_are_hidden(mask) and bool(lowest < -256)
+    lossy = dtype in casting.HALVES and not tracing.values_are_hidden(mask) and lowest.item() < -256
     _use(call, mended, lossy)
 
 
 def _mend_floats(call: Call, mask: Tensor, dtype: torch.dtype) -> None:
     mended = mask.to(dtype)
-    if casting.can_overflow(mask.dtype, dtype) and not tracing.holds(
-        (mended.isposinf() == mask.isposinf()).all(), casting.TOO_LARGE
-    ):
-        call.refuse(ID, casting.TOO_LARGE)
-        return
+    if casting.can_overflow(mask.dtype, dtype):
+        mended = tracing.provided((mended.isposinf() == mask.isposinf()).all(), mended, casting.TOO_LARGE)
+        if mended is None:
+            call.refuse(ID, casting.TOO_LARGE)
+            return
     # The minimum of a wider dtype becomes -inf, and old releases make NaN of a row of that.
     saturated = mended.clamp(min=torch.finfo(dtype).min)
     mended = torch.where(mask.isneginf(), mended, saturated) if _infinity_is_safe(mask) else saturated
@@ -77,7 +77,7 @@ def _mend_floats(call: Call, mask: Tensor, dtype: torch.dtype) -> None:
 def _use(call: Call, mended: Tensor, lossy: bool) -> None:
     notices.repairing(ID, "the attention mask", call.get("attn_mask").dtype, mended.dtype, lossy)
     call.set("attn_mask", mended)
-    if mended.is_cuda and backends.chosen(call, mended.dtype) == "CUDNN_ATTENTION":
+    if backends.chosen(call, mended.dtype) == "CUDNN_ATTENTION":
         call.set("attn_mask", backends.with_infinite_rows(mended))
 
 

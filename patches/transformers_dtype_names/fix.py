@@ -16,9 +16,9 @@ from dtype_autofix.wrapping import Change, Function, Wrap
 
 from . import PATCH
 
-_KEYWORDS = ("dtype", "torch_dtype")
 _VERSION = gates.installed_version("transformers") or gates.UNKNOWN
 _KNOWS_DTYPE_KEYWORD = gates.in_range(_VERSION, ">=4.56")
+_KEYWORDS = ("dtype", "torch_dtype") if _KNOWS_DTYPE_KEYWORD else ("torch_dtype",)
 # The first release of each method that reads "bfloat16". None reads "torch.bfloat16".
 _READS_BARE_NAMES = {"from_pretrained": ">=4.43", "_from_config": ">=4.48"}
 
@@ -37,13 +37,14 @@ def changes(module: ModuleType) -> Iterator[Change]:
 
 def _wrap_builder(reads_bare_names: bool, original: Function) -> Function:
     def build(cls: Any, *args: Any, **kwargs: Any) -> Any:
+        before = kwargs.get("torch_dtype")
         if not _KNOWS_DTYPE_KEYWORD and "dtype" in kwargs and not _takes_dtype(cls):
             _rename_keyword(kwargs)
-        for keyword in _KEYWORDS if _KNOWS_DTYPE_KEYWORD else ("torch_dtype",):
-            name = kwargs.get(keyword)
-            if isinstance(name, str) and ("." in name or not reads_bare_names) and (dtype := _named(name)):
-                kwargs[keyword] = _parsed(dtype)
-                _mend_config(kwargs.get("config"), name, dtype)
+        kwargs = _with_names_read(kwargs, only_qualified=reads_bare_names)
+        dtype, config = kwargs.get("torch_dtype"), kwargs.get("config")
+        # The auto classes copy a correct keyword into the config that they pass here.
+        if dtype is not before and dtype != "auto" and config and "torch_dtype" in getattr(config, "__dict__", ()):
+            config.torch_dtype = dtype
         return original(cls, *args, **kwargs)
 
     return build
@@ -51,10 +52,7 @@ def _wrap_builder(reads_bare_names: bool, original: Function) -> Function:
 
 def _wrap_config_reader(original: Function) -> Function:
     def from_dict(cls: Any, config_dict: dict[str, Any], **kwargs: Any) -> Any:
-        for keyword in _KEYWORDS if _KNOWS_DTYPE_KEYWORD else ("torch_dtype",):
-            name = config_dict.get(keyword)
-            if isinstance(name, str) and "." in name and (dtype := _named(name)):
-                config_dict = {**config_dict, keyword: notices.dtype_name(_parsed(dtype))}
+        config_dict, kwargs = _with_names_read(config_dict), _with_names_read(kwargs)
         # A config that a newer release saved has a field of this name, which would swallow the keyword.
         swallows_keyword = (
             not _KNOWS_DTYPE_KEYWORD
@@ -95,20 +93,13 @@ def _rename_keyword(kwargs: dict[str, Any]) -> None:
         kwargs["torch_dtype"] = kwargs.pop("dtype")
 
 
-def _named(name: str) -> Any:
-    import torch
-
-    dtype = getattr(torch, name.removeprefix("torch."), None)
-    return dtype if isinstance(dtype, torch.dtype) else None
-
-
-def _parsed(dtype: Any) -> Any:
-    notices.repairing(PATCH.id, "a dtype's name", "str", dtype)
-    return dtype
-
-
-def _mend_config(config: Any, name: str, dtype: Any) -> None:
-    """The auto classes have copied the keyword's text into the config by now."""
+def _with_names_read(options: dict[str, Any], only_qualified: bool = True) -> dict[str, Any]:
     for keyword in _KEYWORDS:
-        if getattr(config, "__dict__", {}).get(keyword) == name:
-            setattr(config, keyword, dtype)
+        name = options.get(keyword)
+        if isinstance(name, str) and name != "auto" and (name.startswith("torch.") or not only_qualified):
+            import torch
+
+            if isinstance(dtype := getattr(torch, name.removeprefix("torch."), None), torch.dtype):
+                notices.repairing(PATCH.id, "a dtype's name", "str", dtype)
+                options = {**options, keyword: dtype}
+    return options

@@ -7,7 +7,8 @@ gives the dtype. So a program that saves and never reads it has met no fault, an
 from __future__ import annotations
 
 import inspect
-from types import ModuleType
+import sys
+from types import FrameType, ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -76,7 +77,7 @@ def _attribute(name: str) -> property:
     def read(config: Any) -> Any:
         value = config.__dict__.get(name)
         meaning = _meaning_of(value) if isinstance(value, str) else None
-        if meaning is None:
+        if meaning is None or _read_by_the_config_itself():
             return value
         notices.repairing(ID, "the config's dtype, which save_pretrained made text", "str", meaning.dtype)
         return meaning.dtype
@@ -88,3 +89,12 @@ def _attribute(name: str) -> property:
         del config.__dict__[name]
 
     return property(read, write, delete)
+
+
+@notices.runs_when_traced
+def _read_by_the_config_itself() -> bool:
+    """It walks over all its attributes to validate, print or save itself, and the text is right for that."""
+    frame: FrameType | None = sys._getframe(2)
+    while frame is not None and frame.f_code.co_name in ("__getattribute__", "torch_dtype"):
+        frame = frame.f_back
+    return frame is not None and str(frame.f_globals.get("__name__")).endswith(".configuration_utils")

@@ -22,7 +22,8 @@ def is_plain(value: Any) -> bool:
     """Subclasses (quantized, sharded, nested) have dtype rules of their own, so no patch touches them."""
     if type(value) is not Tensor and type(value) is not torch.nn.Parameter and not tracing.is_symbolic(value):
         return False
-    return value.layout is torch.strided and not value.is_nested
+    # Dynamo meets no strided nested tensors, and asking would leave a node in its graph.
+    return value.layout is torch.strided and (tracing.dynamo_is_tracing() or not value.is_nested)
 
 
 def is_float(value: Any) -> bool:
@@ -48,8 +49,10 @@ def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor | None:
     total = None if tracing.values_are_hidden(result) else tracing.read(result.detach().sum())
     if total is not None and math.isfinite(total):
         return result
-    return result if tracing.holds((result.isinf() == tensor.isinf()).all(), TOO_LARGE) else None
+    return tracing.provided((result.isinf() == tensor.isinf()).all(), result, TOO_LARGE)
 
 
-def is_zeros_and_ones(tensor: Tensor, otherwise: str) -> bool:
-    return tensor.dtype is torch.bool or tracing.holds(((tensor == 0) | (tensor == 1)).all(), otherwise)
+def if_zeros_and_ones(tensor: Tensor, otherwise: str) -> Tensor | None:
+    if tensor.dtype is torch.bool:
+        return tensor
+    return tracing.provided(((tensor == 0) | (tensor == 1)).all(), tensor, otherwise)

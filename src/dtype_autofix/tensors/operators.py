@@ -8,7 +8,6 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Iterator, Mapping
-from types import BuiltinFunctionType
 from typing import Any
 
 import torch
@@ -32,17 +31,21 @@ def retrying(rule: Rule, signatures: Mapping[str, tuple[str, ...]]) -> Iterator[
 
 def _wrap(rule: Rule, path: str, names: tuple[str, ...], original: Function) -> Function:
     retry = tracing.no_frame_of_its_own(_retry, host=torch.nn.functional.relu)
+    unbind = tracing.no_frame_of_its_own(tracing.without_bound_self, host=torch.nn.functional.relu)
     has_override, dispatch = torch.overrides.has_torch_function, torch.overrides.handle_torch_function
-    # torch.matmul would tell a subclass or a mode that its old self was called, and `func is torch.matmul` would fail.
-    namespace, dispatches_here = torch, isinstance(inspect.unwrap(original), BuiltinFunctionType)
+    namespace, plain, is_builtin = torch, torch.Tensor, inspect.isbuiltin(inspect.unwrap(original))
 
     def operate(*args: Any, **kwargs: Any) -> Any:
-        if dispatches_here and has_override(operands := (*args, *kwargs.values())):
-            return dispatch(getattr(namespace, path), operands, *args, **kwargs)
+        if is_builtin:
+            if args and type(args[0]) is not plain:
+                args = unbind(args, path)
+            # A builtin would name its old self to a subclass or a mode, where `func is torch.matmul` would fail.
+            if has_override(operands := (*args, *kwargs.values())):
+                return dispatch(getattr(namespace, path), operands, *args, **kwargs)
         try:
             return original(*args, **kwargs)
-        except (RuntimeError, TypeError) as error:
-            call = retry(original, rule, names, args, kwargs, error)
+        except RuntimeError as error:
+            call = retry(rule, names, args, kwargs, error)
             if call is None:
                 raise
         return operate(*call.args, **call.kwargs)
@@ -51,17 +54,12 @@ def _wrap(rule: Rule, path: str, names: tuple[str, ...], original: Function) -> 
 
 
 def _retry(
-    original: Function,
-    rule: Rule,
-    names: tuple[str, ...],
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
-    error: Exception,
+    rule: Rule, names: tuple[str, ...], args: tuple[Any, ...], kwargs: dict[str, Any], error: Exception
 ) -> Call | None:
-    call = Call(names, tracing.without_bound_self(args, original), kwargs)
     if isinstance(error, (torch.cuda.OutOfMemoryError, notices.StrictModeError)):
         return None
-    if len(call.args) < len(args) or rule(call):
+    call = Call(names, args, kwargs)
+    if rule(call):
         return call
     if call.refusal:
         notices.add_reason(error, *call.refusal)

@@ -6,13 +6,29 @@ import inspect
 from typing import Any
 
 import torch
+from packaging.version import Version
 from torch import Tensor
 
+from dtype_autofix.notices import runs_when_traced
 from dtype_autofix.wrapping import Function, housed_with, passing_for
 
 dynamo_is_tracing = getattr(getattr(torch, "compiler", None), "is_dynamo_compiling", None) or torch._utils.is_compiling
-# Inductor drops an assertion that has no message, and torch 2.0 cannot give it one.
-_CAN_ASSERT_IN_GRAPH = "msg" in torch.ops.aten._assert_async.overloads()
+RELEASE = Version(torch.__version__).release
+# Older releases of inductor drop _assert_async without a word.
+_GRAPHS_KEEP_ASSERTIONS = RELEASE >= (2, 13)
+
+
+def _require(condition: Tensor, message: str) -> Tensor:
+    if not condition:
+        raise RuntimeError(message)
+    return condition.clone()
+
+
+if not _GRAPHS_KEEP_ASSERTIONS:
+    _library = torch.library.Library("dtype_autofix", "DEF")
+    _library.define("require(Tensor condition, str message) -> Tensor")
+    _library.impl("require", _require, "CompositeExplicitAutograd")
+    _library.impl("require", lambda condition, message: torch.empty_like(condition), "Meta")
 
 
 def is_symbolic(tensor: Tensor) -> bool:
@@ -28,13 +44,17 @@ def values_are_hidden(tensor: Tensor) -> bool:
     )
 
 
-def holds(condition: Tensor, otherwise: str) -> bool:
-    """Whether a repair's precondition is true. A graph cannot branch on it, so there it is asserted as it runs."""
-    if values_are_hidden(condition):
-        if _CAN_ASSERT_IN_GRAPH:
-            torch._assert_async(condition, "dtype-autofix: " + otherwise)
-        return _CAN_ASSERT_IN_GRAPH
-    return read(condition) is True
+def provided(condition: Tensor, value: Tensor, otherwise: str) -> Tensor | None:
+    """`value` if a repair's precondition holds, else None. A graph cannot branch, so there it raises as it runs."""
+    if not values_are_hidden(condition):
+        return value if read(condition) else None
+    if _GRAPHS_KEEP_ASSERTIONS:
+        torch._assert_async(condition, "dtype-autofix: " + otherwise)  # Without a message, inductor drops it.
+        return value
+    if not (dynamo_is_tracing() or is_symbolic(condition) or condition.is_meta):
+        return None  # A CUDA graph is being captured, and cannot wait for the answer.
+    # The product keeps the check from being removed as dead code.
+    return value * torch.ops.dtype_autofix.require(condition, "dtype-autofix: " + otherwise)
 
 
 def read(scalar: Tensor) -> Any:
@@ -80,12 +100,14 @@ def passing_for_builtin(original: Function, wrapper: Function, qualified_name: s
     return function
 
 
-def without_bound_self(args: tuple[Any, ...], original: Function) -> tuple[Any, ...]:
+def without_bound_self(args: tuple[Any, ...], name: str) -> tuple[Any, ...]:
     """A builtin that is kept as a class attribute does not bind self, but the function that stands for it does."""
     if not args or isinstance(args[0], (Tensor, str, tuple, list)):
         return args
-    for owner in type(args[0]).__mro__:
-        for value in vars(owner).values():
-            if type(value) is type(read) and getattr(value, "__wrapped__", None) is original:
-                return args[1:]
-    return args
+    return args[1:] if _keeps_as_attribute(type(args[0]), name) else args
+
+
+@runs_when_traced
+def _keeps_as_attribute(kind: type, name: str) -> bool:
+    functions = (value for owner in kind.__mro__ for value in vars(owner).values() if inspect.isfunction(value))
+    return any(function.__name__ == name and inspect.isbuiltin(inspect.unwrap(function)) for function in functions)

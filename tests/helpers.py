@@ -1,0 +1,74 @@
+import contextlib
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+
+from dtype_autofix import gates
+
+ROOT = Path(__file__).parents[1]
+
+
+def run(*arguments, python=sys.executable, stdin=None, cwd=None, **variables):
+    """Run Python with none of the package's variables set but those given."""
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith("DTYPE_AUTOFIX")}
+    environment = {**inherited, **{name: str(value) for name, value in variables.items()}}
+    command = [str(python), *map(str, arguments)]
+    return subprocess.run(command, env=environment, input=stdin, cwd=cwd, capture_output=True, text=True, timeout=600)
+
+
+def run_code(code, **options):
+    return run("-c", textwrap.dedent(code), **options)
+
+
+def passes(done):
+    assert done.returncode == 0, done.stderr[-2500:]
+    return done
+
+
+def run_program(name, *arguments, **options):
+    return passes(run(ROOT / "tests/programs" / f"{name}.py", *arguments, **options))
+
+
+def has(library, releases=""):
+    version = gates.installed_version(library)
+    return version is not None and gates.in_range(version, releases)
+
+
+def needs(library, releases=""):
+    return pytest.mark.skipif(not has(library, releases), reason=f"needs {library}{releases}")
+
+
+@contextlib.contextmanager
+def refused(message, reason):
+    """torch's own error stands, and carries the reason as a note."""
+    with pytest.raises(RuntimeError, match=message) as caught:
+        yield
+    assert type(caught.value) is RuntimeError and "dtype-autofix" not in str(caught.value)
+    assert reason in "".join(caught.value.__notes__)
+
+
+def toy_llama(**options):
+    import torch
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
+    return LlamaForCausalLM(LlamaConfig(**{"vocab_size": 64, **sizes, **options}))
+
+
+def compiled_graphs(function, *arguments, fullgraph=True):
+    """The compiled function's result, and the graphs that it took."""
+    import torch._dynamo
+
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph.forward
+
+    torch._dynamo.reset()
+    return torch.compile(function, backend=backend, fullgraph=fullgraph)(*arguments), graphs

@@ -1,0 +1,158 @@
+import copy
+
+import pytest
+import torch
+from helpers import compiled_graphs, has, needs, refused, toy_llama
+from torch import nn
+from torch.nn.utils import parametrizations, parametrize, prune
+from transformers.pytorch_utils import Conv1D
+
+LAYERS = {
+    "Linear": (lambda: nn.Linear(4, 4), (2, 4)),
+    "Conv1D": (lambda: Conv1D(4, 4), (2, 4)),
+    "Conv1d": (lambda: nn.Conv1d(4, 4, 1, padding=1, padding_mode="circular"), (2, 4, 3)),
+    "Conv2d": (lambda: nn.Conv2d(4, 4, 1, bias=False), (2, 4, 3, 3)),
+    "Conv3d": (lambda: nn.Conv3d(4, 4, 1), (2, 4, 3, 3, 3)),
+    "ConvTranspose2d": (lambda: nn.ConvTranspose2d(4, 4, 2), (2, 4, 3, 3)),
+    "LayerNorm": (lambda: nn.LayerNorm(4), (2, 4)),
+    "GroupNorm": (lambda: nn.GroupNorm(2, 4), (2, 4, 3)),
+    "BatchNorm1d": (lambda: nn.BatchNorm1d(4), (2, 4)),
+    "BatchNorm1d, no weights": (lambda: nn.BatchNorm1d(4, affine=False), (2, 4)),
+    "InstanceNorm1d": (lambda: nn.InstanceNorm1d(4, affine=True), (2, 4, 3)),
+    "pruned": (lambda: pruned(), (2, 4)),
+    "spectral norm": (lambda: parametrizations.spectral_norm(nn.Linear(4, 4)), (2, 4)),
+    "lazy": (lambda: nn.LazyLinear(4), (2, 4)),
+}
+
+
+def pruned():
+    layer = nn.Linear(4, 4)
+    prune.l1_unstructured(layer, "weight", 0.5)
+    return layer
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_float64_input_gives_what_a_cast_by_hand_gives(name, heard):
+    build, shape = LAYERS[name]
+    x = torch.randn(shape, dtype=torch.float64, requires_grad=True)
+    results = []
+    for input in x.float(), x:
+        torch.manual_seed(0)
+        layer = build()
+        output = layer(input)
+        results.append((output, torch.autograd.grad(output.square().sum(), x), layer.state_dict()))
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+    assert len(heard) == 1 and "float64 -> float32 (loses precision)" in heard[0] and __file__ in heard[0]
+
+
+def test_input_by_keyword(heard):
+    layer, x = nn.Linear(4, 4), torch.randn(2, 4).bfloat16()
+    assert torch.equal(layer(input=x), layer(x.float())) and "(exact)" in heard[0]
+
+
+def test_a_mix_that_torch_accepts_is_left_alone(heard):
+    assert nn.LayerNorm(4)(torch.randn(2, 4).bfloat16()).dtype is torch.bfloat16
+    with torch.autocast("cpu", torch.bfloat16):
+        assert nn.Linear(4, 4)(torch.randn(2, 4).bfloat16()).dtype is torch.bfloat16
+    assert not heard
+
+
+def test_float64_is_cast_under_autocast_which_skips_it():
+    layer, x = nn.Linear(4, 4), torch.randn(2, 4, dtype=torch.float64)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert torch.equal(layer(x), layer(x.float()))
+
+
+def test_a_parametrization_that_casts_is_believed(heard):
+    class Narrow(nn.Module):
+        def forward(self, weight):
+            return weight.bfloat16()
+
+    layer = nn.Linear(4, 4, bias=False)
+    parametrize.register_parametrization(layer, "weight", Narrow(), unsafe=True)
+    assert layer(torch.randn(2, 4).bfloat16()).dtype is torch.bfloat16 and not heard
+
+
+def test_values_that_would_become_inf_keep_the_error(heard):
+    with refused("same dtype", "inf"):
+        nn.Linear(2, 2)(torch.tensor([[1e300, 0]], dtype=torch.float64))
+    assert not heard
+
+
+def test_values_that_were_already_infinite_are_cast():
+    assert nn.Linear(1, 1)(torch.tensor([[torch.inf]], dtype=torch.float64)).isinf().all()
+
+
+class Subclass(torch.Tensor):
+    pass
+
+
+@pytest.mark.parametrize("x", [torch.ones(2, 2).long(), torch.ones(2, 2).byte(), torch.ones(2, 2).double().as_subclass(Subclass)])
+def test_integers_and_subclasses_keep_the_error(x, heard):
+    with pytest.raises(RuntimeError, match="same dtype"):
+        nn.Linear(2, 2)(x)
+    assert not heard
+
+
+def test_one_mistake_gives_one_notice(heard):
+    class Block(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.second = nn.Linear(4, 4), nn.Linear(4, 4)
+
+        def forward(self, x):
+            x = x + self.first(x)
+            return x + self.second(x)
+
+    model = nn.Sequential(*(Block() for _ in range(100))).bfloat16()
+    for _ in range(2):
+        model(torch.zeros(1, 4))
+    assert len(heard) == 1
+
+
+@needs("torch", ">=2.4")
+@pytest.mark.parametrize("name", ["Linear", "Conv1D", "Conv2d", "LayerNorm"])
+def test_repair_in_one_compiled_graph(name, heard):
+    build, shape = LAYERS[name]
+    layer, x = build().bfloat16(), torch.randn(shape)
+    got, graphs = compiled_graphs(layer, x)
+    assert torch.equal(got, layer(x.bfloat16())) and len(graphs) == 1 and heard
+
+
+@needs("torch", ">=2.4")
+def test_a_compiled_graph_raises_instead_of_making_inf():
+    torch._dynamo.reset()
+    layer = nn.Linear(2, 2).half()
+    compiled = torch.compile(layer, backend="aot_eager", fullgraph=True)
+    assert torch.equal(compiled(torch.ones(1, 2)), layer(torch.ones(1, 2).half()))
+    with pytest.raises(RuntimeError, match="inf"):
+        compiled(torch.full((1, 2), 1e6))
+
+
+def test_offloaded_weights(tmp_path):
+    from accelerate import disk_offload
+
+    model, x = nn.Sequential(nn.Linear(4, 4)), torch.randn(2, 4, dtype=torch.float64)
+    want = model(x.float())
+    assert torch.equal(disk_offload(model, tmp_path, torch.device("cpu"))(x), want)
+
+
+def test_float32_embeddings_into_a_bfloat16_llama(heard):
+    model, embeddings = toy_llama().bfloat16(), torch.randn(1, 5, 32) / 10
+    want = copy.deepcopy(model)(inputs_embeds=embeddings.bfloat16()).logits
+    torch.testing.assert_close(model(inputs_embeds=embeddings).logits, want, atol=0.02, rtol=0.02)
+    assert sum("torch_layer_input" in line for line in heard) == 1
+
+
+@pytest.mark.skipif(not has("transformers", ">=5"), reason="one stack is enough for a download")
+def test_pretrained_whisper_in_bfloat16_with_its_own_feature_extractor(heard):
+    from transformers import AutoFeatureExtractor, WhisperForConditionalGeneration
+
+    model = WhisperForConditionalGeneration.from_pretrained("openai/whisper-tiny", dtype=torch.bfloat16)
+    tone = torch.sin(torch.arange(16000) * 0.17).numpy()
+    extractor = AutoFeatureExtractor.from_pretrained("openai/whisper-tiny")
+    features = extractor(tone, sampling_rate=16000, return_tensors="pt").input_features
+    start = torch.tensor([[model.config.decoder_start_token_id]])
+    with torch.no_grad():
+        got, want = (model(x, decoder_input_ids=start).logits for x in (features, features.bfloat16()))
+    assert features.dtype is torch.float32 and torch.equal(got, want) and len(heard) == 1

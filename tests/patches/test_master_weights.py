@@ -1,0 +1,122 @@
+import pytest
+import torch
+from helpers import needs, run_program
+from torch import nn
+
+from dtype_autofix.patches.torch_fp16_epsilon import fix as epsilon_warning
+
+pytestmark = needs("torch", ">=2.3")
+X = torch.linspace(-1, 1, 32).view(8, 4)
+
+
+def build(dtype):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Tanh(), nn.Linear(4, 1)).half().to(dtype)
+    return model, torch.optim.AdamW(model.parameters(), lr=1e-5, eps=1e-6)
+
+
+def train(model, optimizer, steps):
+    scaler = torch.amp.GradScaler("cpu", init_scale=64.0)
+    for _ in range(steps):
+        for half_batch in X.chunk(2):
+            with torch.autocast("cpu", torch.float16):
+                scaler.scale(model(half_batch).float().square().mean()).backward()
+        scaler.unscale_(optimizer)
+        nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+    return model[3].weight.detach()
+
+
+def test_clipping_accumulation_and_batch_norm(heard):
+    start = build(torch.float32)[0][3].weight.detach()
+    got, want = (train(*build(dtype), steps=4) - start for dtype in (torch.float16, torch.float32))
+    torch.testing.assert_close(got, want, rtol=0.01, atol=1e-7)
+    assert want.abs().min() > 1e-5 and len(heard) == 1 and "KiB more" in heard[0]
+
+
+def test_frozen_weights_stay_half():
+    model, optimizer = build(torch.float16)
+    model[0].requires_grad_(False)
+    assert train(model, optimizer, 1).dtype is torch.float32 and model[0].weight.dtype is torch.float16
+
+
+def test_a_resumed_run_keeps_moments_that_float16_cannot_hold():
+    model, optimizer = build(torch.float32)
+    train(model, optimizer, 1)
+    state = optimizer.state_dict()
+    state["state"][0]["exp_avg_sq"].fill_(1e-10)
+    model, optimizer = build(torch.float16)
+    optimizer.load_state_dict(state)
+    scaler = torch.amp.GradScaler("cpu", init_scale=64.0)
+    scaler.scale(model(X.half()).float().mean()).backward()
+    scaler.unscale_(optimizer)
+    assert torch.equal(optimizer.state[model[0].weight]["exp_avg_sq"], torch.full((4, 4), 1e-10))
+
+
+def test_flattened_weights_keep_the_error():
+    model, optimizer = build(torch.float16)
+    model[0].weight._fsdp_flattened = True
+    with pytest.raises(ValueError, match="unscale FP16") as caught:
+        train(model, optimizer, 1)
+    assert "flattened" in caught.value.__notes__[0] and model[3].weight.dtype is torch.float16
+
+
+def test_bfloat16_on_the_cpu_and_a_disabled_scaler_are_untouched(heard):
+    for dtype, enabled in (torch.bfloat16, True), (torch.float16, False):
+        model, optimizer = build(dtype)
+        scaler = torch.amp.GradScaler("cpu", enabled=enabled)
+        scaler.scale(model(X.to(dtype)).float().mean()).backward()
+        scaler.unscale_(optimizer)
+        assert model[0].weight.dtype is dtype
+    assert not heard
+
+
+def test_trainer(tmp_path):
+    """Trainer builds no scaler on a CPU, so it is given one."""
+    from helpers import toy_llama
+    from transformers import Trainer, TrainingArguments
+
+    def trained(dtype):
+        model = toy_llama().half().to(dtype)
+        start = model.lm_head.weight.detach().float().clone()
+        rows = [{"input_ids": ids, "labels": ids} for ids in torch.randint(64, (8, 8))]
+        options = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "report_to": []}
+        args = TrainingArguments(tmp_path, max_steps=3, learning_rate=1e-5, use_cpu=True, save_strategy="no", **options)
+        trainer = Trainer(model, args, train_dataset=rows)
+        accelerator = trainer.accelerator
+        accelerator.scaler, accelerator.native_amp = torch.amp.GradScaler("cpu", init_scale=64.0), True
+        accelerator.state._mixed_precision = "fp16"
+        try:
+            trainer.train()
+        finally:
+            accelerator.state._reset_state(True)
+        return model.lm_head.weight.detach() - start
+
+    got, want = trained(torch.float16), trained(torch.float32)
+    assert got.dtype is torch.float32 and (got - want).norm() < 0.05 * want.norm()
+
+
+def test_two_ddp_ranks_stay_in_step():
+    assert "on rank 1" in run_program("ddp_scaler").stderr
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "dtype", "warnings"),
+    [
+        (torch.optim.AdamW, torch.float16, 1),
+        (torch.optim.RMSprop, torch.float16, 1),
+        (lambda weights: torch.optim.AdamW(weights, eps=1e-4), torch.float16, 0),
+        (lambda weights: torch.optim.SGD(weights, lr=0.1), torch.float16, 0),
+        (torch.optim.AdamW, torch.bfloat16, 0),
+    ],
+)
+def test_the_epsilon_warning(optimizer, dtype, warnings, heard, monkeypatch):
+    monkeypatch.setattr(epsilon_warning, "_warned", False)
+    for _ in range(2):
+        weight = nn.Parameter(torch.ones(2, dtype=dtype))
+        weight.grad = torch.ones_like(weight)
+        optimizer([weight]).step()
+        assert weight.dtype is dtype
+    assert len(heard) == warnings

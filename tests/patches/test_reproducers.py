@@ -1,0 +1,35 @@
+"""Every patch against the real library: the original failure with the package off, the right numbers with it on."""
+
+import os
+import re
+from pathlib import Path
+
+import pytest
+from helpers import has
+
+from dtype_autofix import gates, matching, registry, verify
+
+# Faults that old torch cannot show on a CPU.
+OLDEST_TORCH = {"torch_grad_scaler": ">=2.3", "torch_fp16_epsilon": ">=2.2", "torch_fp16_master_weights": ">=2.2"}
+
+
+@pytest.mark.parametrize("patch", registry.patches().values(), ids=registry.patches())
+def test_fails_when_off_and_is_repaired_when_on(patch):
+    if not (gate := gates.version_gate(patch)).is_open:
+        pytest.skip(gate.reason)
+    if not has("torch", OLDEST_TORCH.get(patch.id, "")):
+        pytest.skip("this torch shows the fault only on a GPU")
+
+    off = verify.run_reproducer(patch, "off")
+    assert not off.passed and re.search(patch.fails_with, off.error), off.stderr
+    assert "dtype-autofix:" not in off.stderr
+    if "AssertionError" not in off.error:  # An error of the library's own, so it has to lead to the page.
+        assert matching.find(off.stderr)[0] is patch.advice
+
+    on = verify.run_reproducer(patch, "on")
+    assert on.passed, on.stderr
+    assert re.search(rf"^dtype-autofix: {patch.id} at .*reproduce.py:\d+.*Fix by hand", on.stderr, re.M), on.stderr
+
+    if folder := os.environ.get("REPRODUCED_DIR"):
+        Path(folder).mkdir(parents=True, exist_ok=True)
+        Path(folder, patch.id).touch()

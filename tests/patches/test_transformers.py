@@ -1,0 +1,165 @@
+import copy
+import inspect
+import json
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from helpers import compiled_graphs, has, needs, passes, run_code, toy_llama
+from transformers import AutoModelForCausalLM, GenerationConfig, LlamaConfig, PreTrainedModel
+from transformers.trainer_callback import TrainerState
+
+NAME = "dtype" if has("transformers", ">=4.56") else "torch_dtype"
+
+
+def files(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+@pytest.fixture
+def checkpoint(tmp_path):
+    toy_llama().save_pretrained(tmp_path / "base")
+    return tmp_path / "base"
+
+
+class TestSaving:
+    @pytest.fixture
+    def model(self):
+        model = toy_llama()
+        setattr(model.config, NAME, torch.bfloat16)
+        return model
+
+    def test_files_are_the_stock_ones_and_saving_alone_is_silent(self, model, tmp_path, heard):
+        stock = copy.deepcopy(model)
+        inspect.unwrap(PreTrainedModel.save_pretrained)(stock, tmp_path / "stock")
+        for _ in range(2):
+            model.save_pretrained(tmp_path / "ours")
+        model.config.save_pretrained(tmp_path / "ours")
+        assert files(tmp_path / "ours") == files(tmp_path / "stock")
+        assert not heard
+
+    def test_the_earlier_dtype_is_read_back_also_from_a_copy(self, model, tmp_path, heard):
+        model.save_pretrained(tmp_path)
+        assert getattr(model.config, NAME) is getattr(copy.deepcopy(model).config, NAME) is torch.bfloat16
+        assert len(heard) == 1
+
+    def test_a_config_without_a_dtype_follows_the_weights(self, tmp_path):
+        model = toy_llama()
+        for dtype in torch.float32, torch.bfloat16:
+            model.to(dtype).save_pretrained(tmp_path)
+            assert getattr(model.config, NAME) is dtype
+
+    def test_the_users_own_text_stays_text(self, model, tmp_path):
+        model.save_pretrained(tmp_path)
+        setattr(model.config, NAME, "float32")
+        model.save_pretrained(tmp_path)
+        assert getattr(model.config, NAME) == "float32"
+
+    def test_a_save_that_raises_or_writes_nothing(self, model, tmp_path):
+        (tmp_path / "config.json").mkdir()
+        with pytest.raises(OSError):
+            model.save_pretrained(tmp_path)
+        assert getattr(model.config, NAME) is torch.bfloat16
+        model.save_pretrained(tmp_path / "other", is_main_process=False)
+        assert getattr(model.config, NAME) is torch.bfloat16
+
+    @needs("torch", ">=2.4")
+    def test_a_compiled_read(self, model, tmp_path):
+        model.save_pretrained(tmp_path)
+        got, graphs = compiled_graphs(lambda x: x.to(getattr(model.config, NAME)), torch.ones(2))
+        assert got.dtype is torch.bfloat16 and len(graphs) == 1
+
+
+class TestJson:
+    def test_config(self, tmp_path, heard):
+        config = LlamaConfig()
+        config.extra = {"compute": torch.bfloat16, "stored": np.dtype("int8"), "3": np.bool_(1)}
+        config.id2label = dict(zip(np.arange(2), "ab"))
+        config.means = np.array([[0.5], [2]], dtype="float32")
+        config.save_pretrained(tmp_path)
+        saved = json.loads((tmp_path / "config.json").read_text())
+        assert saved["extra"] == {"compute": "bfloat16", "stored": "int8", "3": True}
+        assert saved["id2label"] == {"0": "a", "1": "b"} and saved["means"] == [[0.5], [2]]
+        assert isinstance(config.means, np.ndarray) and len(heard) == 1
+
+    def test_generation_config(self, tmp_path):
+        GenerationConfig(max_length=np.int64(7)).save_pretrained(tmp_path)
+        assert GenerationConfig.from_pretrained(tmp_path).max_length == 7
+
+    def test_trainer_state(self, tmp_path):
+        history = [{"grad_norm": torch.tensor(0.5, dtype=torch.bfloat16)}]
+        TrainerState(best_metric=np.float32(0.25), log_history=history).save_to_json(tmp_path / "state.json")
+        state = TrainerState.load_from_json(tmp_path / "state.json")
+        assert state.best_metric == 0.25 and state.log_history == [{"grad_norm": 0.5}]
+
+    def test_a_streamed_file_is_whole(self, tmp_path):
+        with open(tmp_path / "metrics.json", "w") as file:
+            transformers.trainer_pt_utils.json.dump({"a": 1, "b": np.float32(2)}, file, indent=4)
+        assert (tmp_path / "metrics.json").read_text() == json.dumps({"a": 1, "b": 2.0}, indent=4)
+
+    def test_json_itself_and_other_objects_still_raise(self, tmp_path, heard):
+        with pytest.raises(TypeError):
+            json.dumps(np.float32(1))
+        with pytest.raises(TypeError, match="type object is not JSON"):
+            TrainerState(log_history=[np.float32(1), object()]).save_to_json(tmp_path / "state.json")
+        assert not heard and not hasattr(json, "_dtype_autofix_patches")
+
+
+class TestNames:
+    @pytest.mark.parametrize("keyword", ["dtype", "torch_dtype"])
+    @pytest.mark.parametrize("name", ["torch.bfloat16", "bfloat16", torch.bfloat16])
+    def test_every_spelling_loads_the_same_model(self, checkpoint, keyword, name):
+        want = AutoModelForCausalLM.from_pretrained(checkpoint, **{NAME: torch.bfloat16})
+        got = AutoModelForCausalLM.from_pretrained(checkpoint, **{keyword: name})
+        torch.testing.assert_close(got.state_dict(), want.state_dict(), rtol=0, atol=0)
+        assert str(getattr(got.config, NAME)).removeprefix("torch.") == "bfloat16"
+        assert AutoModelForCausalLM.from_config(toy_llama().config, **{keyword: name}).dtype is torch.bfloat16
+
+    @pytest.mark.parametrize("name", ["bfloat16", "auto"])
+    def test_a_name_is_announced_only_where_transformers_fails(self, checkpoint, name, heard):
+        model_class = type(toy_llama())
+        calls = {"from_pretrained": checkpoint, "_from_config": toy_llama().config}
+        for method, source in list(calls.items())[: 1 if name == "auto" else 2]:
+            try:
+                inspect.unwrap(getattr(model_class, method).__func__)(model_class, source, **{NAME: name})
+                fails = False
+            except (ValueError, AttributeError):
+                fails = True
+            heard.clear()
+            getattr(model_class, method)(source, **{NAME: name})
+            assert bool(heard) == fails
+
+    def test_a_name_in_the_config_file(self, checkpoint):
+        path = checkpoint / "config.json"
+        path.write_text(path.read_text().replace('"float32"', '"torch.bfloat16"'))
+        assert AutoModelForCausalLM.from_pretrained(checkpoint, **{NAME: "auto"}).dtype is torch.bfloat16
+
+    def test_the_keyword_with_a_checkpoint_from_a_newer_release(self, checkpoint):
+        path = checkpoint / "config.json"
+        path.write_text(path.read_text().replace('"torch_dtype"', '"dtype"'))
+        assert AutoModelForCausalLM.from_pretrained(checkpoint, dtype=torch.bfloat16).dtype is torch.bfloat16
+
+    def test_an_unknown_name_keeps_the_error(self, checkpoint):
+        with pytest.raises((ValueError, AttributeError), match=r"dtype|bf16"):
+            AutoModelForCausalLM.from_pretrained(checkpoint, **{NAME: "bf16"})
+
+    @needs("transformers", "<4.56")
+    def test_keywords_that_disagree_keep_the_error(self, checkpoint):
+        with pytest.raises(TypeError, match="dtype"):
+            AutoModelForCausalLM.from_pretrained(checkpoint, dtype=torch.float16, torch_dtype=torch.bfloat16)
+
+    @needs("transformers", "<4.56")
+    def test_pipeline(self, checkpoint):
+        from tokenizers import Tokenizer, models
+
+        words = Tokenizer(models.WordLevel({"a": 0}, unk_token="a"))
+        tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words)
+        pipeline = transformers.pipeline("text-generation", str(checkpoint), tokenizer=tokenizer, dtype=torch.bfloat16)
+        assert pipeline.model.dtype is torch.bfloat16
+
+
+@needs("transformers", ">=5")
+def test_importing_transformers_does_not_import_torch():
+    code = "import sys, transformers.utils.quantization_config; print('torch' in sys.modules)"
+    assert passes(run_code(code)).stdout == run_code(code, DTYPE_AUTOFIX="off").stdout
