@@ -4,7 +4,12 @@ PATCH = Patch(
     summary="Skips a ZeRO step with non-finite gradients in bfloat16 or float32.",
     affected={"deepspeed": ">=0.9.2,<0.19.8"},
     tested={"deepspeed": "0.20.3"},
-    targets=("deepspeed.runtime.zero.stage_1_and_2", "deepspeed.runtime.zero.stage3", "deepspeed.runtime.bf16_optimizer", "deepspeed.runtime.engine"),
+    targets=(
+        "deepspeed.runtime.zero.stage_1_and_2",
+        "deepspeed.runtime.zero.stage3",
+        "deepspeed.runtime.bf16_optimizer",
+        "deepspeed.runtime.engine",
+    ),
     fails_with="Got Long|NaN was written",
     advice=Advice(
         __name__,

@@ -20,7 +20,6 @@ from . import PATCH
 from .operations import needs_cast
 
 ID = PATCH.id
-_DYNAMO_CAN_TRACE_REPAIRS = tracing.RELEASE >= (2, 4)
 _FORWARDS = {
     "Linear": "linear",
     "ConvTranspose1d": "conv_transpose",
@@ -49,14 +48,19 @@ def changes(module: ModuleType) -> Iterator[Change]:
 
 def _wrap_forward(operation: str, original: Function) -> Function:
     plain, parameter, is_tracing = Tensor, nn.Parameter, tracing.dynamo_is_tracing
+    can_trace = tracing.RELEASE >= (2, 4)  # Older releases of dynamo would break the graph in `examine`.
     examine = tracing.no_frame_of_its_own(_examine_forward, host=original)
     names = ("self", "x" if operation in ("addmm", "rms_norm") else "input")
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        # Not self.weight, which is slower, and would evaluate a parametrization a second time.
-        weight = None if is_tracing() else self._parameters.get("weight")
-        if args and type(args[0]) is plain and type(weight) is parameter and args[0].dtype is weight.dtype:
-            return original(self, *args, **kwargs)
+        if is_tracing():
+            if not can_trace:
+                return original(self, *args, **kwargs)
+        elif args and type(args[0]) is plain:
+            # Not self.weight, which is slower, and would evaluate a parametrization a second time.
+            weight = self._parameters.get("weight")
+            if type(weight) is parameter and args[0].dtype is weight.dtype:
+                return original(self, *args, **kwargs)
         call = examine(operation, names, self, args, kwargs)
         return original(self, *args, **kwargs) if call is None else call.run(original)
 
@@ -97,7 +101,7 @@ def _examine_forward(
 
 def _traced_weight(layer: nn.Module, operation: str) -> Any:
     """Read as the layer itself does, and in its order: an export names and sorts weights by how they were reached."""
-    if not _DYNAMO_CAN_TRACE_REPAIRS or hasattr(layer, "parametrizations"):
+    if hasattr(layer, "parametrizations"):
         return None
     return (layer.bias, layer.weight)[1] if operation == "addmm" else layer.weight
 

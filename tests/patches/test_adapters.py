@@ -2,8 +2,9 @@ import copy
 
 import pytest
 import torch
-from helpers import has, toy_llama
 from transformers import AutoModelForCausalLM, AutoTokenizer, BertConfig, GPT2Config
+
+from helpers import has, toy_llama
 
 adapters = pytest.importorskip("adapters")
 

@@ -3,9 +3,9 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import compiled_graphs, has, needs, passes, refused, run_code
-
 from dtype_autofix.patches.torch_sdpa_mask import backends
+
+from helpers import compiled_graphs, has, needs, passes, refused, run_code
 
 attend = F.scaled_dot_product_attention
 KEEP = torch.ones(64, 64, dtype=torch.bool).tril()
@@ -142,6 +142,7 @@ class TestCudaDecisions:
     @pytest.fixture
     def mended(self, monkeypatch):
         from dtype_autofix.patches.torch_sdpa_mask.fix import mend_mask
+
         from dtype_autofix.tensors.calls import Call
 
         def mend(backend, mask, dtype=torch.bfloat16):

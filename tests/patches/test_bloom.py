@@ -5,6 +5,7 @@ from unittest import mock
 
 import pytest
 import torch
+
 from helpers import needs
 
 pytestmark = [pytest.mark.patch("deepspeed_bloom_mask"), needs("transformers", "<4.44")]

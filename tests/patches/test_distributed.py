@@ -1,6 +1,7 @@
 """Each program starts two real ranks over gloo on loopback, and makes its own assertions."""
 
 import pytest
+
 from helpers import run_program
 
 

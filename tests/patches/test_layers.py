@@ -2,10 +2,11 @@ import copy
 
 import pytest
 import torch
-from helpers import compiled_graphs, has, needs, refused, toy_llama
 from torch import nn
 from torch.nn.utils import parametrizations, parametrize, prune
 from transformers.pytorch_utils import Conv1D
+
+from helpers import compiled_graphs, has, needs, refused, toy_llama
 
 LAYERS = {
     "Linear": (lambda: nn.Linear(4, 4), (2, 4)),
@@ -87,7 +88,9 @@ class Subclass(torch.Tensor):
     pass
 
 
-@pytest.mark.parametrize("x", [torch.ones(2, 2).long(), torch.ones(2, 2).byte(), torch.ones(2, 2).double().as_subclass(Subclass)])
+@pytest.mark.parametrize(
+    "x", [torch.ones(2, 2).long(), torch.ones(2, 2).byte(), torch.ones(2, 2).double().as_subclass(Subclass)]
+)
 def test_integers_and_subclasses_keep_the_error(x, heard):
     with pytest.raises(RuntimeError, match="same dtype"):
         nn.Linear(2, 2)(x)

@@ -3,8 +3,9 @@ import inspect
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import compiled_graphs, needs, refused
 from torch import nn
+
+from helpers import compiled_graphs, needs, refused
 
 IDS, BITS = torch.tensor([0, 2, 1, 2]), torch.tensor([[0, 1, 1], [1, 0, 0], [0, 0, 0], [1, 1, 1]])
 WEIGHTS = torch.tensor([0.37, 1.13, 4.21])

@@ -1,9 +1,9 @@
 import pytest
 import torch
-from helpers import needs, run_program
+from dtype_autofix.patches.torch_fp16_epsilon import fix as epsilon_warning
 from torch import nn
 
-from dtype_autofix.patches.torch_fp16_epsilon import fix as epsilon_warning
+from helpers import needs, run_program
 
 pytestmark = needs("torch", ">=2.3")
 X = torch.linspace(-1, 1, 32).view(8, 4)
@@ -75,8 +75,9 @@ def test_bfloat16_on_the_cpu_and_a_disabled_scaler_are_untouched(heard):
 
 def test_trainer(tmp_path):
     """Trainer builds no scaler on a CPU, so it is given one."""
-    from helpers import toy_llama
     from transformers import Trainer, TrainingArguments
+
+    from helpers import toy_llama
 
     def trained(dtype):
         model = toy_llama().half().to(dtype)

@@ -5,9 +5,9 @@ import re
 from pathlib import Path
 
 import pytest
-from helpers import has
 
 from dtype_autofix import gates, matching, registry, verify
+from helpers import has
 
 # Faults that old torch cannot show on a CPU.
 OLDEST_TORCH = {"torch_grad_scaler": ">=2.3", "torch_fp16_epsilon": ">=2.2", "torch_fp16_master_weights": ">=2.2"}

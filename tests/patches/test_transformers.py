@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from helpers import compiled_graphs, has, needs, passes, run_code, toy_llama
 from transformers import AutoModelForCausalLM, GenerationConfig, LlamaConfig, PreTrainedModel
 from transformers.trainer_callback import TrainerState
+
+from helpers import compiled_graphs, has, needs, passes, run_code, toy_llama
 
 NAME = "dtype" if has("transformers", ">=4.56") else "torch_dtype"
 

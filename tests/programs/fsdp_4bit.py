@@ -107,7 +107,10 @@ def check_mixed_precision(folder, original_params):
 
 
 def check_refusals():
-    for layer, advice in (bnb.nn.Linear8bitLt(8, 8, has_fp16_weights=False), "8-bit"), (bnb.nn.Linear4bit(3, 2), "divide"):
+    for layer, advice in (
+        (bnb.nn.Linear8bitLt(8, 8, has_fp16_weights=False), "8-bit"),
+        (bnb.nn.Linear4bit(3, 2), "divide"),
+    ):
         with pytest.raises(ValueError, match="flatten") as caught:
             FSDP(torch.nn.Sequential(layer.to("cpu").requires_grad_(False)), device_id=CPU)
         assert advice in caught.value.__notes__[0]

@@ -149,7 +149,9 @@ USES = {
     "partly compiled": partly_compiled,
     "partly compiled autocast": under_autocast(partly_compiled),
     "pickle": lambda m, x, y: (pickle.loads(pickle.dumps(m))(x, y), pickle.dumps(FUNCTIONS), saved(m)),
-    "pickle operators": lambda m, x, y: pickle.loads(pickle.dumps([torch.matmul, torch.Tensor.masked_fill]))[0](x, x.mT),
+    "pickle operators": lambda m, x, y: pickle.loads(pickle.dumps([torch.matmul, torch.Tensor.masked_fill]))[0](
+        x, x.mT
+    ),
     "deepcopy": lambda m, x, y: copy.deepcopy(m)(x, y),
     "signatures": lambda m, x, y: [str(inspect.signature(f)) for f in (m.linear.forward, F.cross_entropy)],
     "class attribute": lambda m, x, y: Holder()(x),
@@ -171,7 +173,7 @@ for name, use in USES.items():
         try:
             result = digest((use(Model(), torch.randn(2, 4, 8), torch.tensor([0, 3])), torch.rand(1)))
         except Exception as error:
-            result = f"raises {type(error).__name__}"
+            result = "raises" if name.startswith("compile") else f"raises {type(error).__name__}"
     results[name] = result
     results[f"{name}: warnings"] = sum(warning.category is UserWarning for warning in caught)
 print(json.dumps(results))

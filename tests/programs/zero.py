@@ -54,7 +54,10 @@ def work(rank):
     def on_one_rank(value):
         return value if rank == 1 else 1.0
 
-    for setup in [*itertools.product((1, 2, 3), (False, True), (False, True), (1, 2)), (1, False, True, 2, 1.0, "fp32")]:
+    for setup in [
+        *itertools.product((1, 2, 3), (False, True), (False, True), (1, 2)),
+        (1, False, True, 2, 1.0, "fp32"),
+    ]:
         want, _ = train([1.0, 1.0, 1.0], *setup)
         got, skipped = train([on_one_rank(math.nan), 1.0, on_one_rank(math.inf), math.nan, 1.0, 1.0], *setup)
         torch.testing.assert_close(got, want, rtol=0, atol=0, msg=lambda text, setup=setup: f"{setup}: {text}")

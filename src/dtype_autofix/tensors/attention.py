@@ -74,7 +74,9 @@ def _wrap(original: Function) -> Function:
 
 
 def _examine(original: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    call = Call((*OPERANDS, "attn_mask"), tracing.without_bound_self(args, NAME), kwargs)
+    if tracing.was_bound(args, NAME):
+        return torch.nn.functional.scaled_dot_product_attention(*args[1:], **kwargs)
+    call = Call((*OPERANDS, "attn_mask"), args, kwargs)
     mask = call.get("attn_mask")
     if (
         all([casting.is_float(call.get(name)) for name in OPERANDS])  # noqa: C419 (old dynamo has no generators)

@@ -31,14 +31,14 @@ def retrying(rule: Rule, signatures: Mapping[str, tuple[str, ...]]) -> Iterator[
 
 def _wrap(rule: Rule, path: str, names: tuple[str, ...], original: Function) -> Function:
     retry = tracing.no_frame_of_its_own(_retry, host=torch.nn.functional.relu)
-    unbind = tracing.no_frame_of_its_own(tracing.without_bound_self, host=torch.nn.functional.relu)
+    was_bound = tracing.no_frame_of_its_own(tracing.was_bound, host=torch.nn.functional.relu)
     has_override, dispatch = torch.overrides.has_torch_function, torch.overrides.handle_torch_function
     namespace, plain, is_builtin = torch, torch.Tensor, inspect.isbuiltin(inspect.unwrap(original))
 
     def operate(*args: Any, **kwargs: Any) -> Any:
         if is_builtin:
-            if args and type(args[0]) is not plain:
-                args = unbind(args, path)
+            if args and type(args[0]) is not plain and was_bound(args, path):
+                return getattr(namespace, path)(*args[1:], **kwargs)
             # A builtin would name its old self to a subclass or a mode, where `func is torch.matmul` would fail.
             if has_override(operands := (*args, *kwargs.values())):
                 return dispatch(getattr(namespace, path), operands, *args, **kwargs)

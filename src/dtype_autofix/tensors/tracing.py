@@ -12,8 +12,11 @@ from torch import Tensor
 from dtype_autofix.notices import runs_when_traced
 from dtype_autofix.wrapping import Function, housed_with, passing_for
 
-dynamo_is_tracing = getattr(getattr(torch, "compiler", None), "is_dynamo_compiling", None) or torch._utils.is_compiling
 RELEASE = Version(torch.__version__).release
+if RELEASE >= (2, 3):
+    dynamo_is_tracing = torch.compiler.is_dynamo_compiling
+else:  # DeepSpeed and adapters also run on torch 1, which has no compiler.
+    dynamo_is_tracing = getattr(torch._utils, "is_compiling", lambda: False)
 # Older releases of inductor drop _assert_async without a word.
 _GRAPHS_KEEP_ASSERTIONS = RELEASE >= (2, 13)
 
@@ -100,11 +103,14 @@ def passing_for_builtin(original: Function, wrapper: Function, qualified_name: s
     return function
 
 
-def without_bound_self(args: tuple[Any, ...], name: str) -> tuple[Any, ...]:
-    """A builtin that is kept as a class attribute does not bind self, but the function that stands for it does."""
-    if not args or isinstance(args[0], (Tensor, str, tuple, list)):
-        return args
-    return args[1:] if _keeps_as_attribute(type(args[0]), name) else args
+def was_bound(args: tuple[Any, ...], name: str) -> bool:
+    """A builtin that is kept as a class attribute does not bind self, but the function that stands for it does.
+
+    Call again without self, and by torch's name for the function, which is how dynamo knows it.
+    """
+    return (
+        bool(args) and not isinstance(args[0], (Tensor, str, tuple, list)) and _keeps_as_attribute(type(args[0]), name)
+    )
 
 
 @runs_when_traced

@@ -1,0 +1,60 @@
+import shutil
+import textwrap
+
+import pytest
+
+import dtype_autofix
+from helpers import run_code
+
+PATCH = """
+from dtype_autofix.registry import Advice, Patch
+
+PATCH = Patch(
+    "Doubles.", {"toy": ">=1.0,<2"}, {"toy": "1.5"}, ("toy.first", "toy.second"), "wrong",
+    Advice(__name__, (), "it is halved.", "double it.", "never."),
+)
+"""
+FIX = """
+from dtype_autofix import notices
+from dtype_autofix.wrapping import Wrap
+
+def changes(module):
+    def factory(original):
+        def double():
+            notices.repairing("toy_halved", "the answer", "half", "whole")
+            return original() * 2
+        return double
+    return [Wrap(module, "answer", factory)]
+"""
+
+
+class Sandbox:
+    """A copy of the package with one more patch folder, and the small library that this patch is for."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        shutil.copytree(dtype_autofix.__path__[0], folder / "dtype_autofix")
+        self.write("dtype_autofix/patches/toy_halved/__init__.py", PATCH)
+        self.write("dtype_autofix/patches/toy_halved/fix.py", FIX)
+        self.write("toy/__init__.py", "")
+        for module in "first", "second":
+            self.write(f"toy/{module}.py", "def answer(): return 21")
+        self.release("1.0")
+
+    def write(self, path, text):
+        (self.folder / path).parent.mkdir(parents=True, exist_ok=True)
+        (self.folder / path).write_text(textwrap.dedent(text))
+
+    def release(self, version):
+        self.write("toy.dist-info/METADATA", f"Name: toy\nVersion: {version}\n")
+
+    def run(self, code, **variables):
+        return run_code(code, PYTHONPATH=self.folder, **variables)
+
+    def cli(self, *arguments, **variables):
+        return self.run(f"import dtype_autofix.cli as cli; exit(cli.main({list(map(str, arguments))}))", **variables)
+
+
+@pytest.fixture
+def sandbox(tmp_path):
+    return Sandbox(tmp_path / "site")

@@ -1,0 +1,153 @@
+import json
+import shutil
+
+import pytest
+
+import dtype_autofix
+from helpers import passes, run, run_code
+
+ASK = "import toy.first; print(toy.first.answer())"
+STATUS = "\nimport dtype_autofix, json; print(json.dumps(dtype_autofix.status()['patches']['toy_halved']))"
+
+
+def status(done):
+    return json.loads(passes(done).stdout.splitlines()[-1])
+
+
+def test_a_start_gains_one_module():
+    def modules(line):
+        code = f"import sys; sys.path.insert(0, {dtype_autofix.__path__[0]!r} + '/..'); import os; {line}"
+        return set(passes(run("-S", "-c", code + "; print(*sys.modules)")).stdout.split())
+
+    assert modules("import dtype_autofix; dtype_autofix.install()") - modules("pass") == {"dtype_autofix"}
+    started = passes(run_code("import sys; print(*sys.modules)")).stdout.split()
+    assert [name for name in started if name.startswith(("dtype_autofix", "wrapt"))] == ["dtype_autofix"]
+
+
+def test_one_folder_is_one_patch_and_it_announces_once_for_each_line(sandbox):
+    done = sandbox.run("import toy.first as t\nfor _ in range(3): t.answer()\nprint(t.answer())" + STATUS)
+    assert done.stdout.startswith("42\n") and status(done) == {"state": "applied", "reason": "toy 1.0", "fired": 4}
+    assert done.stderr.splitlines() == [
+        f"dtype-autofix: toy_halved at <string>:{line}: repaired the answer, half -> whole (exact). Fix by hand: double it."
+        for line in (2, 3)
+    ]
+
+
+def test_a_process_without_a_fault_prints_nothing(sandbox):
+    done = sandbox.run("import toy" + STATUS)
+    assert status(done)["state"] == "waiting" and done.stderr == ""
+
+
+def test_a_quiet_root_logger_does_not_hide_a_repair(sandbox):
+    done = sandbox.run("import logging; logging.basicConfig(level='ERROR'); " + ASK, RANK=3)
+    assert "on rank 3" in done.stderr
+
+
+@pytest.mark.parametrize("value", ["off", " OFF ", "0", "False", "no"])
+def test_off_installs_nothing(sandbox, value):
+    code = ASK + "; import sys; print([m for m in sys.modules if 'autofix' in m], 'autofix' in str(sys.meta_path))"
+    assert sandbox.run(code, DTYPE_AUTOFIX=value).stdout == "21\n['dtype_autofix'] False\n"
+
+
+def test_a_script_can_turn_it_off_before_its_imports(sandbox):
+    assert sandbox.run("import os; os.environ['DTYPE_AUTOFIX'] = 'off'; " + ASK).stdout == "21\n"
+
+
+def test_typos_get_one_warning_each(sandbox):
+    done = sandbox.run(ASK + "; import toy.second", DTYPE_AUTOFIX="of", DTYPE_AUTOFIX_DISABLE="toy_halfed, toy_halved")
+    first, second = done.stderr.splitlines()
+    assert done.stdout == "21\n" and "on, off, all, strict" in first and "Did you mean toy_halved?" in second
+
+
+@pytest.mark.parametrize(
+    ("version", "answer"),
+    [("0.9", 21), ("2.0", 21), ("2.0.dev0", 21), ("1.0+cu118", 42), ("1.0.dev0", 42), ("1.0a0+git1f", 42), ("odd", 42)],
+)
+def test_version_gate(sandbox, version, answer):
+    sandbox.release(version)
+    assert sandbox.run(ASK).stdout == f"{answer}\n"
+
+
+@pytest.mark.parametrize(("source", "answer"), [("", 42), ("__version__ = '3.0'", 21)])
+def test_missing_metadata(sandbox, source, answer):
+    shutil.rmtree(sandbox.folder / "toy.dist-info")
+    sandbox.write("toy/__init__.py", source)
+    assert sandbox.run(ASK).stdout == f"{answer}\n"
+
+
+def test_a_patch_that_does_not_fit_is_skipped_whole(sandbox):
+    sandbox.write("toy/second.py", "def renamed(): pass")
+    done = sandbox.run("import toy.first, toy.second; " + ASK + STATUS)
+    assert done.stdout.startswith("21\n") and len(done.stderr.splitlines()) == 1
+    assert status(done)["state"] == "skipped" and "answer" in status(done)["reason"]
+
+
+@pytest.mark.parametrize("broken", ["wrapt.py", "importlib_metadata.py"])
+def test_a_broken_dependency_does_not_break_the_import(sandbox, broken):
+    sandbox.write(broken, "raise ImportError('broken')")
+    done = passes(sandbox.run("import toy.second; " + ASK))
+    assert done.stdout == "21\n" and len(done.stderr.splitlines()) == 1
+
+
+def test_an_error_in_the_library_itself_comes_through(sandbox):
+    sandbox.write("toy/first.py", "raise KeyError('its own')")
+    assert sandbox.run(ASK).stderr.endswith("KeyError: 'its own'\n")
+
+
+def test_installing_twice_and_reloading(sandbox):
+    code = "import dtype_autofix as d, importlib, toy.first; d.install(); importlib.reload(toy.first); d.install(); "
+    assert sandbox.run(code + ASK).stdout == "42\n"
+
+
+def test_install_after_the_import(sandbox):
+    code = "import os, toy.first, dtype_autofix; del os.environ['DTYPE_AUTOFIX']; dtype_autofix.install(); "
+    assert sandbox.run(code + ASK, DTYPE_AUTOFIX="off").stdout == "42\n"
+
+
+def test_the_loader_leaves_no_trace(sandbox):
+    code = """
+        import importlib.machinery as machinery, importlib.util, pickle
+        spec = importlib.util.find_spec("toy")
+        assert isinstance(spec.loader, machinery.SourceFileLoader) and spec.loader.get_filename() == spec.origin
+        assert type(pickle.loads(pickle.dumps(spec)).loader) is machinery.SourceFileLoader
+        import toy
+        assert type(toy.__loader__) is type(toy.__spec__.loader) is machinery.SourceFileLoader
+    """
+    passes(sandbox.run(code))
+
+
+@pytest.mark.parametrize("position", ["0", "len(sys.meta_path) - 1"])
+def test_beside_wrapts_own_import_hook(sandbox, position):
+    code = f"""
+        import sys, wrapt, dtype_autofix
+        wrapt.register_post_import_hook(lambda module: print("theirs"), "toy.first")
+        sys.meta_path.remove(dtype_autofix._finder)
+        sys.meta_path.insert(min({position}, 1), dtype_autofix._finder)
+        {ASK}
+    """
+    assert sandbox.run(code).stdout == "theirs\n42\n"
+
+
+def test_under_coverage(sandbox, tmp_path):
+    sandbox.write("main.py", ASK)
+    done = run("-m", "coverage", "run", "--source=toy", "-m", "main", cwd=tmp_path, PYTHONPATH=sandbox.folder)
+    assert done.stdout == "42\n"
+    assert "100%" in run("-m", "coverage", "report", cwd=tmp_path).stdout
+
+
+def test_threads_importing_at_once(sandbox):
+    code = """
+        import importlib, threading
+        names = ["toy.first", "asyncio", "toy.second", "logging", "toy.first", "email.message"]
+        threads = [threading.Thread(target=importlib.import_module, args=[name]) for name in names]
+        [thread.start() for thread in threads], [thread.join() for thread in threads]
+        import toy
+        print(toy.first.answer(), toy.second.answer())
+    """
+    for _ in range(5):
+        assert sandbox.run(code).stdout == "42 42\n"
+
+
+def test_strict_raises_with_the_fix_by_hand(sandbox):
+    done = sandbox.run(ASK, DTYPE_AUTOFIX="strict")
+    assert done.returncode == 1 and done.stdout == "" and done.stderr.endswith("Fix by hand: double it.\n")

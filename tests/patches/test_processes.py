@@ -1,0 +1,71 @@
+"""The package in whole processes with the real torch: import orders, threads, workers and strict mode."""
+
+import json
+
+import pytest
+
+from helpers import needs, passes, run, run_code
+
+REPAIR = "import torch; assert torch.nn.Linear(2, 2)(torch.ones(2).double()).dtype is torch.float32"
+
+
+def test_threads_importing_at_once():
+    code = """
+        import importlib, concurrent.futures, dtype_autofix
+        names = ["torch", "asyncio", "transformers", "torch", "email.message", "logging.config"]
+        list(concurrent.futures.ThreadPoolExecutor(6).map(importlib.import_module, names))
+        print(dtype_autofix.status()["patches"]["torch_sdpa_mask"]["state"])
+    """
+    done = passes(run_code(code))
+    assert done.stdout.split()[-1] == "applied" and "dtype-autofix:" not in done.stderr
+
+
+def test_every_patch_applies_when_install_comes_last():
+    code = """
+        import contextlib, importlib, json, os, dtype_autofix
+        from dtype_autofix import registry
+        for target in sorted({name for patch in registry.patches().values() for name in patch.targets}):
+            with contextlib.suppress(ImportError):
+                importlib.import_module(target)
+        os.environ["DTYPE_AUTOFIX"] = "all"
+        dtype_autofix.install()
+        print(json.dumps(dtype_autofix.status()))
+    """
+    status = json.loads(passes(run_code(code, DTYPE_AUTOFIX="off")).stdout.splitlines()[-1])
+    states = {patch["state"] for patch in status["patches"].values()}
+    assert "applied" in states and states <= {"applied", "absent", "unaffected"}, status
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_workers_repair_and_log(method, tmp_path):
+    (script := tmp_path / "job.py").write_text(
+        f"import multiprocessing\n"
+        f"def work():\n    for _ in range(3):\n        {REPAIR}\n"
+        f"if __name__ == '__main__':\n"
+        f"    work()\n"
+        f"    worker = multiprocessing.get_context({method!r}).Process(target=work)\n"
+        f"    worker.start(), worker.join()\n"
+        f"    raise SystemExit(worker.exitcode)\n"
+    )
+    passes(run(script, DTYPE_AUTOFIX_LOG=tmp_path / "log"))
+    (line,) = json.loads(run("-m", "dtype_autofix", "report", tmp_path / "log", "--json").stdout)["lines"]
+    assert (line["file"], line["line"], line["count"], line["processes"]) == (str(script), 4, 6, 2)
+
+
+@needs("torch", ">=2.4")
+def test_strict_raises_at_loud_and_silent_faults_and_changes_nothing():
+    code = """
+        import pytest, torch
+        def raises(*call):
+            pytest.raises(RuntimeError, *call).match("dtype-autofix: .* at <string>:.*Fix by hand")
+        raises(torch.nn.Linear(2, 2), torch.ones(2).double())
+        q = torch.ones(1, 1, 32, 8).double()
+        raises(torch.nn.functional.scaled_dot_product_attention, q, q, q, torch.randn(32, 32))
+        weight = torch.nn.Parameter(torch.ones(2).half())
+        optimizer, scaler = torch.optim.Adam([weight]), torch.amp.GradScaler("cpu")
+        scaler.scale(weight.sum()).backward()
+        raises(scaler.step, optimizer)
+        raises(optimizer.step)
+        assert weight.dtype is torch.float16 and weight.tolist() == [1, 1]
+    """
+    passes(run_code(code, DTYPE_AUTOFIX="strict"))

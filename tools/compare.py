@@ -1,0 +1,125 @@
+"""Compares the package off and on, bit for bit, over transformers' architectures and torch's own sample inputs."""
+
+import argparse
+import hashlib
+import json
+import os
+import random
+import subprocess
+import sys
+import tempfile
+import warnings
+from collections import Counter
+from pathlib import Path
+
+PRECISIONS = ("float32", "bfloat16", "autocast")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--mode", default="all", choices=["on", "all"], help="what to compare with off")
+    parser.add_argument("--sample", type=int, help="take this many subjects of each kind, and not all")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--only", nargs="+", default=[], metavar="SUBJECT", help="such as model/llama or op/matmul")
+    parser.add_argument("--plant", action="store_true", help="plant a fault, to show that the comparison can fail")
+    parser.add_argument("--worker", type=Path, help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if args.worker:
+        args.worker.write_text(json.dumps(observe_all(args)))
+        return 0
+    with tempfile.TemporaryDirectory() as folder:
+        paths = {mode: Path(folder, mode) for mode in ("off", args.mode)}
+        workers = [start_worker(mode, path) for mode, path in paths.items()]
+        if any([worker.wait() for worker in workers]):  # noqa: C419 (both have to end)
+            sys.exit("a worker failed")
+        return judge(*(json.loads(path.read_text()) for path in paths.values()))
+
+
+def start_worker(mode, path):
+    variables = {"DTYPE_AUTOFIX": mode, "OMP_NUM_THREADS": "1", "PYTHONHASHSEED": "0", "HF_HUB_OFFLINE": "1"}
+    return subprocess.Popen([sys.executable, *sys.argv, "--worker", path], env={**os.environ, **variables})
+
+
+def judge(off, on):
+    """A run that raises with the package off is no healthy program, so it may be repaired."""
+    tally, subjects = Counter(), set()
+    for name, stock in off.items():
+        ours = on.get(name, {"error": "missing", "repairs": 0})
+        if "error" in stock:
+            verdict = "fails either way" if "error" in ours else "repaired"
+        else:
+            verdict = "identical" if ours == stock else "DIFFERENT"
+            subjects.add(name.split()[0])
+        tally[verdict] += 1
+        if verdict in ("DIFFERENT", "repaired"):
+            print(f"{verdict}: {name}: {stock.get('error') or ours}")
+    print(", ".join(f"{count} {kind}s" for kind, count in Counter(name.split("/")[0] for name in subjects).items()))
+    print(
+        ", ".join(
+            f"{tally[verdict]} {verdict}" for verdict in ("identical", "DIFFERENT", "repaired", "fails either way")
+        )
+    )
+    return int(bool(tally["DIFFERENT"] or not tally["identical"]))
+
+
+def observe_all(args):
+    import subjects
+
+    warnings.simplefilter("ignore")
+    if args.plant and os.environ["DTYPE_AUTOFIX"] != "off":
+        plant_fault()
+    results = {}
+    for kind in subjects.models(), subjects.layers(), subjects.operators():
+        names = sorted(name for name in kind if name in args.only or not args.only)
+        if args.sample:
+            names = random.Random(args.seed).sample(names, min(args.sample, len(names)))
+        for name in names:
+            for precision in PRECISIONS:
+                for number, run in enumerate(kind[name](precision)):
+                    results[f"{name} {precision} #{number}"] = observe(run, precision)
+    return results
+
+
+def plant_fault():
+    """The obvious implementation, made silent: cast every mismatched input, whether or not torch accepts it."""
+    from dtype_autofix.patches.torch_layer_input import fix
+
+    from dtype_autofix import notices
+
+    fix.needs_cast = notices.repairing = lambda *args: True
+
+
+def observe(run, precision):
+    import torch
+
+    from dtype_autofix import notices
+
+    repairs = sum(notices.counts().values())
+    torch.manual_seed(0)
+    try:
+        with torch.autocast("cpu", torch.bfloat16, enabled=precision == "autocast"):
+            output, leaves = run()
+        outputs = [leaf for leaf in torch.utils._pytree.tree_leaves(output) if isinstance(leaf, torch.Tensor)]
+        losses = [each.float().square().sum() for each in outputs if each.requires_grad]
+        leaves = [leaf for leaf in leaves if leaf.requires_grad]
+        gradients = torch.autograd.grad(sum(losses), leaves, allow_unused=True) if losses and leaves else ()
+        tensors = [*outputs, *(gradient for gradient in gradients if gradient is not None), torch.get_rng_state()]
+        result = {"digest": digest(tensors)}
+    except Exception as error:
+        result = {"error": f"{type(error).__name__}: {error}"[:120]}
+    return {**result, "repairs": sum(notices.counts().values()) - repairs}
+
+
+def digest(tensors):
+    import torch
+
+    total = hashlib.sha256()
+    for tensor in tensors:
+        total.update(f"{tensor.dtype}{tensor.shape}".encode())
+        flat = tensor.detach().to_dense().flatten().clone(memory_format=torch.contiguous_format)
+        total.update(flat.view(torch.uint8).numpy().tobytes())
+    return total.hexdigest()
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,132 @@
+"""What compare.py runs. A subject takes a precision and yields runs; a run returns its output and its leaves."""
+
+import functools
+import inspect
+import re
+
+import torch
+import transformers
+from torch.testing._internal.common_methods_invocations import op_db
+from torch.testing._internal.common_modules import module_db
+from torch.utils._pytree import tree_leaves
+from transformers.models.auto import modeling_auto
+
+LAYERS = re.compile(r"nn\.(Lazy)?(Linear|Conv|\w+Norm|\w+Loss|Transformer|MultiheadAttention)")
+OPERATORS = re.compile(
+    r"nn\.functional\.(scaled_dot|\w*loss|\w*cross_entropy|kl_div)"
+    r"|(__rsub__|__rmatmul__|matmul|mm|bmm|mv|dot|inner|addmm|baddbmm|einsum|tensordot|where|fill|full|full_like"
+    r"|new_full|masked_(fill|scatter|select)|index_(put|add|copy|fill)|scatter|scatter_add|scatter_reduce)$"
+)
+MAX_WEIGHTS = 12_000_000
+TOY_SIZES = {
+    r"(hidden_size|d_model|n_embd|embed_dim|embedding_size|^dim|hidden_dim|emb_dim)$": 64,
+    r"(intermediate_size|ffn_dim|d_ff|n_inner|d_inner|ffn_hidden_size|intermediate_size_mlp)$": 64,
+    r"(num_hidden_layers|num_layers|n_layers?|(en|de)coder_layers|^depth)$": 2,
+    r"(attention_heads|num_heads|n_heads?|num_key_value_heads)$": 2,
+    r"(head_dim|d_kv)$": 32,
+    r"(num_experts|num_local_experts|n_routed_experts)$": 8,
+    r"(num_experts_per_tok|n_group|topk_group)$": 2,
+    r"vocab_size": 512,
+    r"token_(id|index)$": 1,
+}
+
+
+def dtype_of(precision):
+    return torch.bfloat16 if precision == "bfloat16" else torch.float32
+
+
+def models():
+    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
+    names = {*modeling_auto.MODEL_MAPPING_NAMES, *modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES}
+    return {
+        f"model/{name}": lambda precision, name=name: [functools.partial(run_model, name, precision)] for name in names
+    }
+
+
+def shrunk(settings):
+    result = {}
+    for name, value in settings.items():
+        if isinstance(value, dict):
+            value = shrunk(value)
+        elif type(value) is int:
+            value = min([value, *(size for pattern, size in TOY_SIZES.items() if re.search(pattern, str(name)))])
+        elif isinstance(value, list) and len(value) == settings.get("num_hidden_layers") and "layer" in name:
+            value = value[:1] + value[-1:]
+        result[name] = value
+    return result
+
+
+def run_model(name, precision):
+    config_class = transformers.CONFIG_MAPPING[name]
+    config = config_class.from_dict(shrunk(config_class().to_dict()))
+    is_causal = name in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    builder = transformers.AutoModelForCausalLM if is_causal else transformers.AutoModel
+    with torch.device("meta"):
+        if builder.from_config(config).num_parameters() > MAX_WEIGHTS:
+            raise ValueError("it does not shrink to a toy")
+    with torch.autocast("cpu", enabled=False):
+        model = builder.from_config(config, dtype=torch.float32).to(dtype_of(precision)).train()
+    output = model(**inputs_for(model, is_causal, dtype_of(precision)))
+    return dict(output) if isinstance(output, dict) else output, list(model.parameters())
+
+
+def inputs_for(model, is_causal, dtype):
+    config, ids = model.config, torch.randint(3, 30, (2, 8))
+    accepted, inputs = set(inspect.signature(model.forward).parameters), {}
+    if "input_ids" in accepted:
+        inputs.update(input_ids=ids, attention_mask=(torch.arange(8) >= torch.tensor([[2], [0]])).long())
+        if is_causal:
+            inputs["labels"] = ids
+    if config.is_encoder_decoder and "decoder_input_ids" in accepted:
+        inputs["decoder_input_ids"] = ids
+    if model.main_input_name == "pixel_values" or ("pixel_values" in accepted and "return_loss" in accepted):
+        size = getattr(getattr(config, "vision_config", config), "image_size", 64)
+        size = [size, size] if isinstance(size, int) else size
+        if max(size) > 520:
+            raise ValueError("its images are too large for a toy")
+        inputs["pixel_values"] = torch.randn(2, 3, *size).to(dtype)
+    if model.main_input_name == "input_values":
+        inputs["input_values"] = torch.randn(2, 4000).to(dtype)
+    return inputs
+
+
+def layers():
+    return {f"layer/{info.name}": functools.partial(layer_runs, info) for info in module_db if LAYERS.match(info.name)}
+
+
+def layer_runs(info, precision):
+    for training in True, False:
+        torch.manual_seed(0)
+        options = {"device": "cpu", "dtype": dtype_of(precision), "requires_grad": True, "training": training}
+        for sample in info.module_inputs_func(info, **options):
+            if sample.forward_input is not None:
+                yield functools.partial(run_layer, info, sample, training, precision)
+
+
+def run_layer(info, sample, training, precision):
+    built, called = sample.constructor_input, sample.forward_input
+    layer = info.module_cls(*built.args, **built.kwargs).to(dtype_of(precision)).train(training)
+    output = layer(*called.args, **called.kwargs)
+    return output, [*layer.parameters(), *tensors_in([called.args, called.kwargs])]
+
+
+def operators():
+    chosen = (info for info in op_db if OPERATORS.match(info.name))
+    return {f"op/{info.full_name}": functools.partial(operator_runs, info) for info in chosen}
+
+
+def operator_runs(info, precision):
+    dtype = dtype_of(precision)
+    if info.supports_dtype(dtype, "cpu"):
+        torch.manual_seed(0)
+        for sample in info.sample_inputs("cpu", dtype, requires_grad=info.supports_autograd):
+            for variant in filter(None, (info.op, info.method_variant)):
+                yield functools.partial(run_operator, variant, sample)
+
+
+def run_operator(variant, sample):
+    return variant(sample.input, *sample.args, **sample.kwargs), tensors_in([sample.input, sample.args, sample.kwargs])
+
+
+def tensors_in(tree):
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
