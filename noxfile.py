@@ -11,7 +11,12 @@ nox.options.reuse_venv = "yes"
 
 # conda-forge has CPU builds of old torch, a tenth of the size of PyPI's.
 CONDA = "micromamba|mamba|conda"
-OLD_STACKS = {"2023": ("3.10", "2.0.0"), "2024": ("3.11", "2.4.1")}
+OLD_STACKS = {
+    "2022": ("3.9", "1.13.1"),
+    "2023": ("3.10", "2.0.0"),
+    "early-2024": ("3.11", "2.3.1"),
+    "2024": ("3.11", "2.4.1"),
+}
 PYTHONS = ["3.9", "3.10", "3.11", "3.12", "3.13", "3.14", "3.15"]
 REPRODUCED = Path(".nox/reproduced").absolute()
 
@@ -40,21 +45,29 @@ def run_tests(session, *default):
     session.run("python", "-m", "pytest", *(session.posargs or default), env={"REPRODUCED_DIR": str(REPRODUCED)})
 
 
+def run_opt_in_tests(session):
+    if not session.posargs:
+        session.run("python", "-m", "pytest", "tests/opt_in", env={"DTYPE_AUTOFIX": "all"})
+
+
 @nox.session
 def tests(session):
     """Every test that applies to current libraries."""
     install_stack(session, "current")
     session.install("coverage", "build")
-    run_tests(session)
+    run_tests(session, "--ignore=tests/opt_in")
+    run_opt_in_tests(session)
 
 
 for _name, (_python, _) in OLD_STACKS.items():
 
-    @nox.session(name=f"stack-{_name}", python=_python, venv_backend=CONDA, tags=["old"])
+    @nox.session(name=f"stack-{_name}", python=_python, venv_backend=CONDA)
     def old_stack(session, name=_name):
         """The patches, on libraries of that year."""
         install_stack(session, name)
         run_tests(session, "tests/patches")
+        if name == "2024":  # Before that, the CPU has too few half-precision kernels for them.
+            run_opt_in_tests(session)
 
 
 @nox.session(python=False)
@@ -68,7 +81,7 @@ def reproduced(session):
 
 @nox.session
 def lint(session):
-    session.install("ruff", "mypy", "importlib-metadata", "packaging")
+    session.install("ruff", "mypy", "importlib-metadata", "packaging", "wrapt")
     session.run("ruff", "check")
     session.run("ruff", "format", "--check")
     session.run("mypy")
@@ -101,6 +114,7 @@ def newest(session):
     """The patches, on the newest release of each library."""
     install_stack(session, "newest")
     run_tests(session, "tests/patches")
+    run_opt_in_tests(session)
 
 
 @nox.session(python=False)

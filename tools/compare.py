@@ -90,12 +90,14 @@ def plant_fault():
 
 
 def observe(run, precision):
+    import numpy
     import torch
 
     from dtype_autofix import notices
 
     repairs = sum(notices.counts().values())
-    torch.manual_seed(0)
+    for seed in torch.manual_seed, numpy.random.seed, random.seed:
+        seed(0)
     try:
         with torch.autocast("cpu", torch.bfloat16, enabled=precision == "autocast"):
             output, leaves = run()

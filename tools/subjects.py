@@ -1,5 +1,6 @@
 """What compare.py runs. A subject takes a precision and yields runs; a run returns its output and its leaves."""
 
+import contextlib
 import functools
 import inspect
 import re
@@ -18,17 +19,22 @@ OPERATORS = re.compile(
     r"|new_full|masked_(fill|scatter|select)|index_(put|add|copy|fill)|scatter|scatter_add|scatter_reduce)$"
 )
 MAX_WEIGHTS = 12_000_000
-TOY_SIZES = {
-    r"(hidden_size|d_model|n_embd|embed_dim|embedding_size|^dim|hidden_dim|emb_dim)$": 64,
+DEPTH = r"(num_hidden_layers|num_layers|n_layers?|(en|de)coder_layers|^depths?)$"
+WIDTH = r"(hidden_sizes?|d_model|n_embd|embed_dim|embedding_size|^dim|hidden_dim|emb_dim)$"
+HEAD_WIDTH = r"(head_dim|d_kv)$"
+NARROW = {
+    WIDTH: 64,
+    HEAD_WIDTH: 32,
     r"(intermediate_size|ffn_dim|d_ff|n_inner|d_inner|ffn_hidden_size|intermediate_size_mlp)$": 64,
-    r"(num_hidden_layers|num_layers|n_layers?|(en|de)coder_layers|^depth)$": 2,
     r"(attention_heads|num_heads|n_heads?|num_key_value_heads)$": 2,
-    r"(head_dim|d_kv)$": 32,
     r"(num_experts|num_local_experts|n_routed_experts)$": 8,
     r"(num_experts_per_tok|n_group|topk_group)$": 2,
     r"vocab_size": 512,
     r"token_(id|index)$": 1,
+    r"^image_size$": 224,
 }
+# Some architectures tie other settings to their depth, or to the width of a head.
+WAYS_TO_SHRINK = [{**NARROW, DEPTH: 2}, NARROW, {**NARROW, DEPTH: 2, WIDTH: 256, HEAD_WIDTH: 128}]
 
 
 def dtype_of(precision):
@@ -38,33 +44,49 @@ def dtype_of(precision):
 def models():
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     names = {*modeling_auto.MODEL_MAPPING_NAMES, *modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES}
-    return {
-        f"model/{name}": lambda precision, name=name: [functools.partial(run_model, name, precision)] for name in names
-    }
+    return {f"model/{name}": functools.partial(model_runs, name) for name in names}
 
 
-def shrunk(settings):
-    result = {}
+def shrunk(settings, sizes):
+    result, depth = {}, settings.get("num_hidden_layers")
     for name, value in settings.items():
+        limits = [size for pattern, size in sizes.items() if re.search(pattern, str(name))]
         if isinstance(value, dict):
-            value = shrunk(value)
+            value = shrunk(value, sizes)
         elif type(value) is int:
-            value = min([value, *(size for pattern, size in TOY_SIZES.items() if re.search(pattern, str(name)))])
-        elif isinstance(value, list) and len(value) == settings.get("num_hidden_layers") and "layer" in name:
+            value = min([value, *limits])
+        elif isinstance(value, (list, tuple)) and limits and all(type(each) is int for each in value):
+            value = [min([each, *limits]) for each in value]
+        elif isinstance(value, list) and DEPTH in sizes and len(value) == depth and "layer" in name:
             value = value[:1] + value[-1:]
         result[name] = value
     return result
 
 
-def run_model(name, precision):
+@functools.cache
+def toy_sizes(name):
+    """The first way of shrinking that leaves a model which runs in float32."""
+    for sizes in WAYS_TO_SHRINK:
+        with contextlib.suppress(Exception), torch.random.fork_rng(), torch.autocast("cpu", enabled=False):
+            run_model(name, "float32", sizes)
+            return sizes
+    return None
+
+
+def model_runs(name, precision):
+    sizes = toy_sizes(name)
+    return [functools.partial(run_model, name, precision, sizes)] if sizes else []
+
+
+def run_model(name, precision, sizes):
     config_class = transformers.CONFIG_MAPPING[name]
-    config = config_class.from_dict(shrunk(config_class().to_dict()))
+    config = config_class.from_dict(shrunk(config_class().to_dict(), sizes))
     is_causal = name in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
     builder = transformers.AutoModelForCausalLM if is_causal else transformers.AutoModel
-    with torch.device("meta"):
-        if builder.from_config(config).num_parameters() > MAX_WEIGHTS:
-            raise ValueError("it does not shrink to a toy")
     with torch.autocast("cpu", enabled=False):
+        with torch.device("meta"):
+            if builder.from_config(config).num_parameters() > MAX_WEIGHTS:
+                raise ValueError("it does not shrink to a toy")
         model = builder.from_config(config, dtype=torch.float32).to(dtype_of(precision)).train()
     output = model(**inputs_for(model, is_causal, dtype_of(precision)))
     return dict(output) if isinstance(output, dict) else output, list(model.parameters())
@@ -82,8 +104,6 @@ def inputs_for(model, is_causal, dtype):
     if model.main_input_name == "pixel_values" or ("pixel_values" in accepted and "return_loss" in accepted):
         size = getattr(getattr(config, "vision_config", config), "image_size", 64)
         size = [size, size] if isinstance(size, int) else size
-        if max(size) > 520:
-            raise ValueError("its images are too large for a toy")
         inputs["pixel_values"] = torch.randn(2, 3, *size).to(dtype)
     if model.main_input_name == "input_values":
         inputs["input_values"] = torch.randn(2, 4000).to(dtype)

@@ -43,7 +43,8 @@ def twin(module: Any, **attributes: Any) -> Any:
 
 def feeding(layer: Any) -> Any:
     """The layer, behind a cast of its input to its weight's dtype."""
-    weight, bias = getattr(layer, "weight", None), getattr(layer, "bias", None)
+    weight: Any = getattr(layer, "weight", None)
+    bias = getattr(layer, "bias", None)
     if not casting.is_float(weight):
         return layer
 

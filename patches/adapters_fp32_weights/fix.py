@@ -67,7 +67,7 @@ def _in_float32(original: Function, rounds: bool) -> Function:
 
 def _wrap_lora_layer(original: Function, is_inline: bool) -> Function:
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        x = args[0] if args else next(iter(kwargs.values()), None)
+        x: Any = args[0] if args else next(iter(kwargs.values()), None)
         if not is_half(x):
             return original(self, *args, **kwargs)
         # `merged` is False only until the first merge, which promotes the base weight to float32 for good.

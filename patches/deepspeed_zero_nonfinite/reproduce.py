@@ -3,8 +3,14 @@
 import os
 import sys
 import tempfile
+from typing import Any
 
-os.environ.update(CUDA_VISIBLE_DEVICES="", DS_ACCELERATOR="cpu", LOCAL_SIZE="2", WORLD_SIZE="2")
+from dtype_autofix import gates
+
+# Older releases run on the CPU only with Intel's extensions, so their CUDA accelerator is pointed at the CPU.
+has_cpu_accelerator = gates.in_range(gates.installed_version("deepspeed") or "", ">=0.14")
+os.environ["DS_ACCELERATOR"] = "cpu" if has_cpu_accelerator else "cuda"
+os.environ.update(CUDA_VISIBLE_DEVICES="", LOCAL_SIZE="2", WORLD_SIZE="2")
 os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
 
 import deepspeed
@@ -12,6 +18,16 @@ import torch
 
 # Spares a C++ build.
 getattr(deepspeed.ops, "__compatible_ops__", {})["deepspeed_shm_comm"] = False
+if not has_cpu_accelerator:
+    device: Any = type(deepspeed.accelerator.get_accelerator())
+    answers = dict.fromkeys(["set_device", "synchronize", "range_push", "range_pop", "Stream", "current_stream"])
+    answers |= dict.fromkeys(["reset_peak_memory_stats", "empty_cache"])
+    answers |= dict.fromkeys(["device_name", "current_device", "current_device_name"], "cpu")
+    answers |= {"is_available": True, "is_synchronized_device": True, "communication_backend_name": "gloo"}
+    for name, answer in answers.items():
+        setattr(device, name, lambda *_, answer=answer: answer)
+    device.FloatTensor, device.ByteTensor = torch.FloatTensor, torch.ByteTensor
+    device.pin_memory = lambda _, tensor, **options: tensor
 
 
 def train(rows_kept: list[int]) -> torch.Tensor:

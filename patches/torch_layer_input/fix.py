@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections import defaultdict
 from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
@@ -12,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from dtype_autofix import notices
-from dtype_autofix.tensors import casting, tracing
+from dtype_autofix.tensors import casting, probing, tracing
 from dtype_autofix.tensors.calls import Call
 from dtype_autofix.wrapping import Change, Function, Wrap, passing_for
 
@@ -31,6 +32,8 @@ _FORWARDS = {
     "modules.batchnorm._BatchNorm": "batch_norm",
     "modules.instancenorm._InstanceNorm": "instance_norm",
 }
+# Mixes that torch has been found to accept. Under autocast they are the rule, so they need a fast path too.
+_accepted: defaultdict[str, set[tuple[Any, ...]]] = defaultdict(set)
 
 
 def changes(module: ModuleType) -> Iterator[Change]:
@@ -48,6 +51,7 @@ def changes(module: ModuleType) -> Iterator[Change]:
 
 def _wrap_forward(operation: str, original: Function) -> Function:
     plain, parameter, is_tracing = Tensor, nn.Parameter, tracing.dynamo_is_tracing
+    accepted, autocasts = _accepted[operation], probing.is_any_autocast_enabled
     can_trace = tracing.RELEASE >= (2, 4)  # Older releases of dynamo would break the graph in `examine`.
     examine = tracing.no_frame_of_its_own(_examine_forward, host=original)
     names = ("self", "x" if operation in ("addmm", "rms_norm") else "input")
@@ -56,10 +60,12 @@ def _wrap_forward(operation: str, original: Function) -> Function:
         if is_tracing():
             if not can_trace:
                 return original(self, *args, **kwargs)
-        elif args and type(args[0]) is plain:
+        elif args and type(x := args[0]) is plain:
             # Not self.weight, which is slower, and would evaluate a parametrization a second time.
             weight = self._parameters.get("weight")
-            if type(weight) is parameter and args[0].dtype is weight.dtype:
+            if type(weight) is parameter and (
+                x.dtype is weight.dtype or (x.dtype, weight.dtype, x.device, autocasts()) in accepted
+            ):
                 return original(self, *args, **kwargs)
         call = examine(operation, names, self, args, kwargs)
         return original(self, *args, **kwargs) if call is None else call.run(original)
@@ -118,13 +124,15 @@ def _stored_weight(layer: nn.Module) -> Any:
 
 
 def _is_fault(operation: str, input: Any, weight: Any) -> bool:
-    return (
-        casting.is_float(input)
-        and casting.is_float(weight)
-        and input.dtype is not weight.dtype
-        and input.device == weight.device
-        and needs_cast(input.device, operation, input.dtype, weight.dtype)
-    )
+    if not (casting.is_float(input) and casting.is_float(weight)):
+        return False
+    if input.dtype is weight.dtype or input.device != weight.device:
+        return False
+    if needs_cast(input.device, operation, input.dtype, weight.dtype):
+        return True
+    if not tracing.dynamo_is_tracing():
+        _accepted[operation].add((input.dtype, weight.dtype, input.device, probing.is_any_autocast_enabled()))
+    return False
 
 
 def _mend(call: Call, name: str, dtype: torch.dtype) -> Call:

@@ -31,8 +31,15 @@ def _wrap(loss: str, original: Function) -> Function:
     names = tuple(inspect.signature(original).parameters)
     operands = tuple(name for name in names if name in rules.OPERANDS)
     examine = tracing.no_frame_of_its_own(_examine, host=original)
+    plain, long, takes_ids = Tensor, torch.int64, loss in rules.CLASS_IDS
 
     def compute(*args: Any, **kwargs: Any) -> Any:
+        if len(args) == 2 and kwargs.get("weight") is None and kwargs.get("pos_weight") is None:
+            input, target = args
+            if (type(input) is plain and type(target) is plain) and (
+                target.dtype is long and target.dim() < input.dim() if takes_ids else target.dtype is input.dtype
+            ):
+                return original(*args, **kwargs)
         call = examine(loss, names, operands, args, kwargs)
         return original(*args, **kwargs) if call is None else call.run(original)
 

@@ -12,10 +12,10 @@ from torch import Tensor
 from dtype_autofix.tensors import casting, probing, tracing
 
 OPERANDS = ("input", "target", "weight", "pos_weight")
-_CLASS_IDS = ("cross_entropy", "nll_loss", "multi_margin_loss")
+CLASS_IDS = ("cross_entropy", "nll_loss", "multi_margin_loss")
 _BINARY = ("binary_cross_entropy", "binary_cross_entropy_with_logits", "multilabel_soft_margin_loss")
 _REAL = ("mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss", "kl_div", "soft_margin_loss")
-LOSSES = (*_CLASS_IDS, *_BINARY, *_REAL)
+LOSSES = (*CLASS_IDS, *_BINARY, *_REAL)
 
 _NOT_BINARY = "the targets are not all 0 or 1. Class numbers belong in cross_entropy."
 _NOT_ONE_HOT = "the integer targets are neither class ids nor one-hot rows."
@@ -63,7 +63,7 @@ def _candidates(loss: str, given: list[_Operand]) -> list[list[_Operand]]:
     """First the integers alone, as a person would, and then every float as well."""
     input, target = given[:2]
     real = torch.float64 if input.dtype is torch.float64 else torch.float32
-    has_class_ids = loss in _CLASS_IDS and target.dimensions < input.dimensions
+    has_class_ids = loss in CLASS_IDS and target.dimensions < input.dimensions
 
     def mended(operand: _Operand, floats_too: bool) -> _Operand:
         is_integer = operand.dtype in (*casting.INTEGERS, torch.bool)
@@ -73,14 +73,17 @@ def _candidates(loss: str, given: list[_Operand]) -> list[list[_Operand]]:
             operand._replace(dtype=real) if is_integer or (floats_too and operand.dtype in casting.FLOATS) else operand
         )
 
-    return [[mended(operand, floats_too) for operand in given] for floats_too in (False, True)]
+    integers_alone, floats_too = ([mended(operand, both) for operand in given] for both in (False, True))
+    # With one float dtype throughout, the fault is a missing kernel, and that is explained but not repaired.
+    is_mixed = len({operand.dtype for operand in integers_alone if operand.dtype in casting.FLOATS}) > 1
+    return [integers_alone, floats_too] if is_mixed else [integers_alone]
 
 
 def checked_target(loss: str, input: Tensor, target: Tensor) -> tuple[Tensor | None, str]:
     """The target, or None where its integers have no single reading, and what would be wrong with them."""
     if not target.is_floating_point() and loss in _BINARY:
         return casting.if_zeros_and_ones(target, _NOT_BINARY), _NOT_BINARY
-    if not target.is_floating_point() and loss in _CLASS_IDS and target.dim() >= input.dim():
+    if not target.is_floating_point() and loss in CLASS_IDS and target.dim() >= input.dim():
         if target.shape != input.shape:
             return None, _NOT_ONE_HOT
         is_one_hot = (target.sum(min(1, target.dim() - 1)) == 1).all() & (target >= 0).all()

@@ -20,7 +20,7 @@ _VERSION = gates.installed_version("transformers") or gates.UNKNOWN
 _KNOWS_DTYPE_KEYWORD = gates.in_range(_VERSION, ">=4.56")
 _KEYWORDS = ("dtype", "torch_dtype") if _KNOWS_DTYPE_KEYWORD else ("torch_dtype",)
 # The first release of each method that reads "bfloat16". None reads "torch.bfloat16".
-_READS_BARE_NAMES = {"from_pretrained": ">=4.43", "_from_config": ">=4.48"}
+_READS_BARE_NAMES = {"from_pretrained": ">=4.42", "_from_config": ">=4.49"}
 
 
 def changes(module: ModuleType) -> Iterator[Change]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import sys
 import sysconfig
@@ -13,7 +14,6 @@ _USER, _INSTALLED, _LIBRARY = range(3)
 _LIBRARIES = frozenset(
     ["accelerate", "adapters", "bitsandbytes", "deepspeed", "dtype_autofix", "numpy", "peft", "torch", "transformers"]
 )
-_distances: dict[str, int] = {}
 
 
 class CallSite(NamedTuple):
@@ -29,9 +29,7 @@ def innermost(frame: FrameType | None = None) -> CallSite:
     best = frame = frame or sys._getframe(1)
     nearest = _LIBRARY
     while frame is not None and nearest != _USER:
-        distance = _distances.get(frame.f_code.co_filename)
-        if distance is None:
-            distance = _distances[frame.f_code.co_filename] = _distance(frame)
+        distance = _distance(frame.f_code.co_filename, str(frame.f_globals.get("__name__")))
         if distance < nearest:
             best, nearest = frame, distance
         frame = frame.f_back
@@ -49,10 +47,10 @@ def model_call() -> CallSite:
     return innermost(outermost)
 
 
-def _distance(frame: FrameType) -> int:
-    file = frame.f_code.co_filename
-    package = str(frame.f_globals.get("__name__")).partition(".")[0]
-    if package in _LIBRARIES or file.startswith(("<frozen", "<eval_with_key>")):
+@functools.lru_cache(maxsize=4096)
+def _distance(file: str, module: str) -> int:
+    is_generated = file.startswith("<") and module != "__main__"
+    if is_generated or module.partition(".")[0] in _LIBRARIES:
         return _LIBRARY
     if "site-packages" in file or "dist-packages" in file or os.path.dirname(file) == sysconfig.get_path("scripts"):
         return _INSTALLED

@@ -7,9 +7,9 @@ and many replace it without calling the one before.
 from __future__ import annotations
 
 import atexit
-import functools
 import sys
 import traceback
+from collections.abc import Callable
 from types import ModuleType, TracebackType
 from typing import Any
 
@@ -33,9 +33,12 @@ def watch() -> None:
 
 
 def watch_ipython(module: ModuleType) -> None:
-    original = module.InteractiveShell.showtraceback
+    from dtype_autofix.wrapping import Wrap
 
-    @functools.wraps(original)
+    Wrap(module, "InteractiveShell.showtraceback", _with_advice).apply("advice")
+
+
+def _with_advice(original: Callable[..., Any]) -> Callable[..., Any]:
     def showtraceback(*args: Any, **kwargs: Any) -> Any:
         error = sys.exc_info()[1]
         result = original(*args, **kwargs)
@@ -43,8 +46,7 @@ def watch_ipython(module: ModuleType) -> None:
             _advise(error)
         return result
 
-    if original.__code__ is not showtraceback.__code__:
-        module.InteractiveShell.showtraceback = showtraceback
+    return showtraceback
 
 
 def _advise_at_exit() -> None:

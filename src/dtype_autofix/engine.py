@@ -10,6 +10,7 @@ import importlib
 import sys
 import threading
 from collections import defaultdict
+from collections.abc import Callable
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
@@ -24,6 +25,7 @@ _started = False
 _seen: set[str] = set()
 _applied: defaultdict[str, list[Change]] = defaultdict(list)
 _skipped: dict[str, str] = {}
+_callbacks: defaultdict[str, list[Callable[[ModuleType], None]]] = defaultdict(list)
 
 
 def start() -> None:
@@ -34,15 +36,15 @@ def start() -> None:
     with _lock:
         first, _started = not _started, True
         if first:
-            dtype_autofix._watched.update(*(patch.targets for patch in patches.values()), [crashes.IPYTHON])
+            dtype_autofix._watched.update(*(patch.targets for patch in patches.values()))
     if first:
         for mistake in settings.mistakes:
             notices.warn(mistake)
         crashes.watch()
+        when_imported(crashes.IPYTHON, crashes.watch_ipython)
     # Modules that were imported before install(), or by a finder that stands ahead of ours.
     for name in sorted(dtype_autofix._watched - _seen):
-        module = sys.modules.get(name)
-        if isinstance(module, ModuleType) and not getattr(module.__spec__, "_initializing", False):
+        if module := _finished_module(name):
             module_imported(module)
 
 
@@ -50,14 +52,34 @@ def module_imported(module: ModuleType) -> None:
     if not _started:
         return
     _seen.add(module.__name__)
-    if module.__name__ == crashes.IPYTHON:
-        crashes.watch_ipython(module)
+    for callback in _callbacks.get(module.__name__, ()):
+        _call(callback, module)
     for patch in registry.patches().values():
         if module.__name__ in patch.targets and patch.id not in _skipped:
             try:
                 _apply(patch, module)
             except Exception as error:  # A fork or a renamed target must not break the import.
                 _skip(patch, f"{type(error).__name__}: {error}")
+
+
+def when_imported(name: str, callback: Callable[[ModuleType], None]) -> None:
+    """For work that belongs to no one patch. The callback has to bear being called twice."""
+    _callbacks[name].append(callback)
+    dtype_autofix._watched.add(name)
+    if module := _finished_module(name):
+        _call(callback, module)
+
+
+def _call(callback: Callable[[ModuleType], None], module: ModuleType) -> None:
+    try:
+        callback(module)
+    except Exception as error:
+        notices.warn(f"could not adapt to this release of {module.__name__}: {error!r}")
+
+
+def _finished_module(name: str) -> ModuleType | None:
+    module = sys.modules.get(name)
+    return module if isinstance(module, ModuleType) and not getattr(module.__spec__, "_initializing", False) else None
 
 
 def _apply(patch: registry.Patch, module: ModuleType) -> None:

@@ -14,7 +14,11 @@ def mismatches(first: str, second: str) -> dict[str, str]:
         "addmm": rf"(?: mat1 | self ) and mat2 must have the same dtype, but got {first} \w*? and {second}",
         "mm": rf"expected m(?:at)?1 and m(?:at)?2 to have the same dtype, but got: {first} \w*? != {second}",
         "any": rf"expected scalar type {first} \w*? but found {second}",
-        "conv": rf"Input type \( {first} \) and (?: bias | weight ) type \( {second} \) should be the same",
+        "conv": (
+            # The same dtype twice is a mismatch of devices.
+            rf"Input type \( (?! torch\.(?:cuda\.)? (\w+) \) and \w+? type \( torch\.(?:cuda\.)? \1 \) )"
+            rf"{first} \) and (?: bias | weight ) type \( {second} \) should be the same"
+        ),
     }
 
 

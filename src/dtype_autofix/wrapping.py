@@ -45,9 +45,10 @@ class Wrap:
         wrapt.resolve_path(self.owner, self.path)
 
     def apply(self, patch_id: str) -> bool:
+        self._original: Any
         self._parent, self._name, self._original = wrapt.resolve_path(self.owner, self.path)
         is_classmethod = isinstance(self._original, classmethod)
-        original = self._original.__func__ if is_classmethod else self._original
+        original: Any = self._original.__func__ if is_classmethod else self._original
         patched_by = getattr(original, _MARK, ())
         if patch_id in patched_by:
             return False

@@ -78,7 +78,7 @@ WORDINGS = {
     "expected m1 and m2 to have the same dtype, but got: float != c10::Float8_e4m3fn": "integer_matmul",
     "expected scalar type Half but found Float": "torch_layer_input",
     "expected scalar type Long but found Int": "torch_loss_dtypes",
-    "Input type (torch.cuda.FloatTensor) and weight type (torch.cuda.HalfTensor) should be the same": "torch_layer_input",
+    "Input type (torch.FloatTensor) and weight type (torch.HalfTensor) should be the same": "torch_layer_input",
     "Input type (torch.cuda.ByteTensor) and weight type (torch.cuda.FloatTensor) should be the same": "uint8_images",
     "\"_amp_foreach_non_finite_check_and_unscale_cuda\" not implemented for 'BFloat16'": "torch_grad_scaler",
     "\"nll_loss_forward_reduce_cuda_kernel_2d_index\" not implemented for 'Int'": "torch_loss_dtypes",

@@ -28,7 +28,8 @@ def test_one_folder_is_one_patch_and_it_announces_once_for_each_line(sandbox):
     done = sandbox.run("import toy.first as t\nfor _ in range(3): t.answer()\nprint(t.answer())" + STATUS)
     assert done.stdout.startswith("42\n") and status(done) == {"state": "applied", "reason": "toy 1.0", "fired": 4}
     assert done.stderr.splitlines() == [
-        f"dtype-autofix: toy_halved at <string>:{line}: repaired the answer, half -> whole (exact). Fix by hand: double it."
+        f"dtype-autofix: toy_halved at <string>:{line}: repaired the answer, half -> whole (exact). "
+        "Fix by hand: double it."
         for line in (2, 3)
     ]
 

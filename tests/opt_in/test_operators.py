@@ -142,5 +142,5 @@ def test_master_weights_replace_the_warning(heard):
     weight = nn.Parameter(torch.ones(2).half())
     weight.grad = torch.full_like(weight, 1e-4)
     torch.optim.Adam([weight]).step()
-    same(weight.detach(), torch.full((2,), 0.999))
+    torch.testing.assert_close(weight.detach(), torch.full((2,), 0.999))
     assert len(heard) == 1 and "torch_fp16_master_weights at" in heard[0]

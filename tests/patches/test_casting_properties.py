@@ -50,7 +50,8 @@ def test_a_linear_layer_is_right_or_raises(seed, input_dtype, weight_dtype, expo
     x = (normal(seed + 1, 3, 8) * 10**exponent).clamp(torch.finfo(input_dtype).min, torch.finfo(input_dtype).max)
     x, weight = x.to(input_dtype), layer.weight.double()
     if x.to(weight_dtype).isinf().any():
-        pytest.raises(RuntimeError, layer, x)
+        with pytest.raises(RuntimeError, match="dtype"):
+            layer(x)
     else:
         bound = 8 * rounding(weight_dtype) * (x.double().abs() @ weight.abs().T) + 1e-6
         assert ((layer(x) - x.double() @ weight.T).abs() <= bound).all()

@@ -69,3 +69,19 @@ def test_strict_raises_at_loud_and_silent_faults_and_changes_nothing():
         assert weight.dtype is torch.float16 and weight.tolist() == [1, 1]
     """
     passes(run_code(code, DTYPE_AUTOFIX="strict"))
+
+
+@needs("torch", ">=2.8")
+def test_the_compile_cache_works_and_never_serves_a_graph_from_before_the_install(tmp_path):
+    code = """
+        import torch, torch.nn.functional as F
+        from torch._dynamo.utils import counters
+        torch.manual_seed(0)
+        q, mask = torch.randn(1, 1, 32, 8).double(), torch.randn(32, 32)
+        got = torch.compile(lambda: F.scaled_dot_product_attention(q, q, q, mask))()
+        right = torch.allclose(got, F.scaled_dot_product_attention(q, q, q, mask.double()))
+        print(right, counters["aot_autograd"]["autograd_cache_hit"])
+    """
+    runs = [run_code(code, DTYPE_AUTOFIX=mode, TORCHINDUCTOR_CACHE_DIR=tmp_path) for mode in ("off", "on", "on")]
+    assert [done.stdout.strip() for done in runs] == ["False 0", "True 0", "True 1"]
+    assert runs[2].stderr.count("dtype-autofix:") == 1

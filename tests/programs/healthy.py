@@ -124,8 +124,14 @@ def per_sample_gradients(layer, x):
     return torch.func.vmap(torch.func.grad(lambda row: F.mse_loss(layer(row), row)))(x)
 
 
+def shared_weights(layer, x):
+    with torch.autocast("cpu", torch.bfloat16):
+        return torch.autograd.grad(layer(layer(layer(x))).float().square().sum(), layer.weight)
+
+
 FUNCTIONS = [F.scaled_dot_product_attention, F.cross_entropy, nn.Linear.forward, torch.einsum]
 USES = {
+    "shared weights under autocast": lambda m, x, y: shared_weights(m.linear, x),
     "eager": lambda m, x, y: (m(x, y), torch.autograd.grad(m(x, y), list(m.parameters()))),
     "autocast": lambda m, x, y: under_autocast(m)(x, y),
     "script": lambda m, x, y: torch.jit.script(m)(x, y),

@@ -50,7 +50,7 @@ def intercept(stage: str, rule: Rule) -> list[Change]:
 
 
 def _wrap(original: Function) -> Function:
-    plain, boolean = Tensor, torch.bool
+    plain, boolean, double, autocasts = Tensor, torch.bool, torch.float64, probing.is_any_autocast_enabled
     examine = tracing.no_frame_of_its_own(_examine, host=torch.nn.functional.relu)
 
     def attend(*args: Any, **kwargs: Any) -> Any:
@@ -59,7 +59,10 @@ def _wrap(original: Function) -> Function:
             if type(query) is plain and type(key) is plain and type(value) is plain:
                 dtype = query.dtype
                 mask = args[3] if len(args) > 3 else kwargs.get("attn_mask")
-                if key.dtype is dtype is value.dtype and (
+                operands_agree = key.dtype is dtype is value.dtype or (
+                    autocasts() and double not in (dtype, key.dtype, value.dtype)
+                )
+                if operands_agree and (
                     mask is None
                     or (
                         type(mask) is plain

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -10,6 +9,10 @@ from typing import Any
 import torch
 
 from dtype_autofix.notices import runs_when_traced
+
+
+# For fast paths, where naming the device would cost too much. Only the patches for torch 2 use it.
+is_any_autocast_enabled = getattr(torch._C, "_is_any_autocast_enabled", bool)
 
 
 @runs_when_traced
@@ -32,8 +35,11 @@ def probe(experiment: Callable[..., Any]) -> Callable[..., Any]:
 
     def run(key: tuple[Any, ...]) -> None:
         autocast, device, *constants = key
-        with torch.autocast(device.type, autocast) if autocast else contextlib.nullcontext():
-            answers[key] = experiment(device, *constants)
+        if autocast:
+            # Never left, as the state ends with the thread. Leaving would clear the program's cache of cast weights,
+            # and a weight that is cast twice sums its gradient in another order.
+            torch.autocast(device.type, autocast, cache_enabled=False).__enter__()
+        answers[key] = experiment(device, *constants)
 
     def ask(device: torch.device, *constants: Any) -> Any:
         key = (autocast_dtype(device.type), device, *constants)

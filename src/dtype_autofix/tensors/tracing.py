@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch
 from packaging.version import Version
 from torch import Tensor
 
+from dtype_autofix import engine, gates, registry
 from dtype_autofix.notices import runs_when_traced
 from dtype_autofix.wrapping import Function, housed_with, passing_for
 
@@ -100,7 +102,20 @@ def passing_for_builtin(original: Function, wrapper: Function, qualified_name: s
         function.__module__ = "torch"
     if operator := torch.jit._builtins._find_builtin(original):
         torch.jit._builtins._register_builtin(function, operator)
+    name = f"{function.__module__}.{function.__name__}"
+    engine.when_imported("torch._inductor.config", functools.partial(_keep_cacheable, name))
     return function
+
+
+def _keep_cacheable(name: str, config: Any) -> None:
+    """torch.compile caches no graph with a Python function that it does not know, so every start would be cold.
+
+    The text joins the cache's key, so a graph that was compiled under other rules is not used.
+    """
+    if hasattr(config, "unsafe_marked_cacheable_functions"):
+        settings, version = registry.current_settings(), gates.installed_version("dtype-autofix")
+        rules = f"dtype-autofix {version} {settings.mode} -{sorted(settings.disabled)} +{sorted(settings.enabled)}"
+        config.unsafe_marked_cacheable_functions = {**config.unsafe_marked_cacheable_functions, name: rules}
 
 
 def was_bound(args: tuple[Any, ...], name: str) -> bool:
