@@ -92,7 +92,7 @@ def repaired(fault):
     contenders = {
         way: lambda way=way, mode=mode: worker(f"{fault} 135m {way.split()[0]}", mode) for way, mode in ways.items()
     }
-    compare(f"repaired {fault}", contenders, 15, 2)
+    compare(f"repaired {fault}", contenders, 12)
 
 
 def memory():
@@ -103,10 +103,10 @@ def memory():
 
 BENCHMARKS = {
     "start": start_up,
-    "import": lambda: compare("importing", modes(lambda mode: process(IMPORT, mode)), 16),
+    "import": lambda: compare("importing", modes(lambda mode: process(IMPORT, mode)), 12),
     "toy": lambda: healthy("decode toy", 60, 6),
-    "decode": lambda: healthy("decode 135m", 30, 3),
-    "train": lambda: healthy("train 135m", 10, 2),
+    "decode": lambda: healthy("decode 135m", 24, 2),
+    "train": lambda: healthy("train 135m", 4, 5),
     "repaired": lambda: [repaired(fault) for fault in ("head", "mask", "embeddings")],
     "memory": memory,
     "gpu": lambda: [healthy(f"{step} 1b", 30, 2) for step in ("decode", "train")],

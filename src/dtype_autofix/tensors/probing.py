@@ -10,7 +10,6 @@ import torch
 
 from dtype_autofix.notices import runs_when_traced
 
-
 # For fast paths, where naming the device would cost too much. Only the patches for torch 2 use it.
 is_any_autocast_enabled = getattr(torch._C, "_is_any_autocast_enabled", bool)
 
