@@ -7,6 +7,7 @@ PATCH = Patch(
     tested={"adapters": "1.3.0"},
     targets=(
         "adapters.methods.lora",
+        "adapters.methods.bottleneck",
         "adapters.methods.modeling",
         "adapters.methods.prefix_tuning",
         "adapters.methods.prompt_tuning",

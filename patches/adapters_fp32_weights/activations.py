@@ -23,7 +23,9 @@ def is_half(value: Any) -> bool:
 
 
 def weights_are_float32(module: nn.Module) -> bool:
-    return torch.float32 in [weight.dtype for weight in module.parameters()]
+    """A float32 norm does not count: it is often kept so on purpose, and takes half-precision input as it is."""
+    parts = [part for part in module.modules() if not isinstance(part, nn.LayerNorm)]
+    return torch.float32 in [weight.dtype for part in parts for weight in part.parameters(recurse=False)]
 
 
 def widened(value: Any) -> Any:

@@ -38,6 +38,8 @@ def changes(module: ModuleType) -> Iterator[Change]:
         yield Wrap(module, "LoRAMergedLinear.forward", functools.partial(_wrap_lora_layer, is_inline=True))
     elif part == "reft":
         yield Wrap(module, "ReftModule._gather_adapted_states", _wrap_reft_gather)
+    elif part == "bottleneck":
+        yield Wrap(module, "BottleneckLayer.mean", _wrap_average)
     elif part == "prefix_tuning":
         yield Wrap(module, "PrefixTuningLayer.compose_single", _wrap_prefix)
     elif part == "base":
@@ -102,6 +104,17 @@ def _wrap_reft_gather(original: Function) -> Function:
         return [state.to(hidden_states.dtype) for state in states]
 
     return _gather_adapted_states
+
+
+def _wrap_average(original: Function) -> Function:
+    def mean(self: Any, states: Any, weights: Tensor) -> Any:
+        result, given = original(self, states, weights), states[0].hidden_states
+        if not is_half(given) or result.hidden_states.dtype is given.dtype:
+            return result
+        announce(given.dtype)  # The weights of the average are float32.
+        return result._replace(hidden_states=result.hidden_states.to(given.dtype))
+
+    return mean
 
 
 def _wrap_prefix(original: Function) -> Function:

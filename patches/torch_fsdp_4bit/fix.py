@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import inspect
 import sys
 import weakref
 from types import ModuleType
@@ -29,6 +30,10 @@ def changes(module: ModuleType) -> list[Change]:
 
 
 def _wrap_flattening(original: Function) -> Function:
+    names = list(inspect.signature(original).parameters)
+    if names[2:] != ["device_id", "param_init_fn", "sync_module_states"]:
+        raise TypeError(f"_init_param_handle_from_module takes {names}")
+
     def flatten(state: Any, module: nn.Module, device_id: Any, param_init_fn: Any, sync_module_states: bool) -> Any:
         arguments = {"device_id": device_id, "param_init_fn": param_init_fn, "sync_module_states": sync_module_states}
         unit = _unit(state, module) if "bitsandbytes" in sys.modules else None

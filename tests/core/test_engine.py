@@ -152,3 +152,9 @@ def test_threads_importing_at_once(sandbox):
 def test_strict_raises_with_the_fix_by_hand(sandbox):
     done = sandbox.run(ASK, DTYPE_AUTOFIX="strict")
     assert done.returncode == 1 and done.stdout == "" and done.stderr.endswith("Fix by hand: double it.\n")
+
+
+@pytest.mark.parametrize(("ending", "is_advised"), [("raise error", True), ("print(error); exit(1)", False)])
+def test_advice_follows_only_an_error_that_ends_the_program(sandbox, ending, is_advised):
+    done = sandbox.run(f"import toy; error = TypeError('Got unsupported ScalarType BFloat16'); {ending}")
+    assert done.returncode == 1 and ("dtype-autofix: NumPy has no bfloat16." in done.stderr) == is_advised

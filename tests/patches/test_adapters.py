@@ -87,16 +87,23 @@ def test_autocast_and_a_cast_adapter_are_untouched(method, heard):
     with torch.autocast("cpu", torch.bfloat16):
         assert model(TOKENS).logits.dtype is torch.bfloat16
     assert model.bfloat16()(TOKENS).logits.dtype is torch.bfloat16
+    for layer in model.modules():
+        if isinstance(layer, torch.nn.LayerNorm):
+            layer.float()
+    assert model(TOKENS).logits.dtype is torch.bfloat16
     assert not heard
 
 
-def test_stacked_loras_on_llama():
+@pytest.mark.parametrize("method", ["lora", "bottleneck"])
+@pytest.mark.parametrize("composition", ["Stack", "Average"])
+def test_compositions_on_llama(method, composition, heard):
     model = toy_llama().bfloat16()
     adapters.init(model)
     for name in "ab":
-        model.add_adapter(name, adapters.LoRAConfig(init_weights="bert"))
-    model.set_active_adapters(adapters.composition.Stack("a", "b"))
-    assert assert_close_to_float32(model.eval()).dtype in (torch.bfloat16, torch.float32)
+        model.add_adapter(name, {"lora": adapters.LoRAConfig(init_weights="bert"), "bottleneck": "seq_bn"}[method])
+    model.set_active_adapters(getattr(adapters.composition, composition)("a", "b"))
+    assert_close_to_float32(model.eval())
+    assert len(heard) == 1
 
 
 def test_a_pretrained_llama_fine_tunes_through_three_faults(tmp_path, heard):

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from helpers import compiled_graphs, needs, refused
+from helpers import compiled_graphs, has, needs, refused
 
 IDS, BITS = torch.tensor([0, 2, 1, 2]), torch.tensor([[0, 1, 1], [1, 0, 0], [0, 0, 0], [1, 1, 1]])
 WEIGHTS = torch.tensor([0.37, 1.13, 4.21])
@@ -54,6 +54,8 @@ REPAIRS = {
         lambda x: F.huber_loss(x.bfloat16().float(), BITS / 3),
     ),
 }
+if has("torch", ">=2.16"):  # It takes this mix as it is.
+    del REPAIRS["huber"]
 
 
 @pytest.mark.parametrize("name", REPAIRS)

@@ -104,6 +104,9 @@ def passing_for_builtin(original: Function, wrapper: Function, qualified_name: s
         torch.jit._builtins._register_builtin(function, operator)
     name = f"{function.__module__}.{function.__name__}"
     engine.when_imported("torch._inductor.config", functools.partial(_keep_cacheable, name))
+    if inspect.isbuiltin(original) and RELEASE >= (2, 4):
+        # Dynamo knows torch's functions by name, and meets the nameless original wherever it inlines the wrapper.
+        engine.when_imported("torch._dynamo", lambda dynamo: dynamo.allow_in_graph(original))
     return function
 
 
