@@ -37,9 +37,10 @@ MATRIX = [
     *((f"torch_{name}", stack, "", SHOWN) for name in FLOAT16_TRAINING for stack in ("early-2024", "newest")),
     *((f"torch_{name}", "2023", "", CANNOT_RUN) for name in FLOAT16_TRAINING),
     ("torch_fsdp_4bit", "early-2024", "bitsandbytes==0.49.2", SHOWN),
-    ("torch_fsdp_4bit", "current", "bitsandbytes==0.46.0", SHOWN),
+    ("torch_fsdp_4bit", "current", "bitsandbytes==0.46.0", CANNOT_RUN),
     ("torch_fsdp_4bit", "newest", "", SHOWN),
-    ("transformers_save_dtype", "2022", TRANSFORMERS_4_8, ABSENT),
+    *((f"transformers_{name}", "2022", TRANSFORMERS_4_8, CANNOT_RUN) for name in ("save_dtype", "dtype_names")),
+    ("transformers_json", "2022", "transformers==4.0.0 tokenizers==0.9.4", SHOWN),
     *(
         (f"transformers_{name}", stack, pins, SHOWN)
         for name in ("save_dtype", "json", "dtype_names")
@@ -47,8 +48,8 @@ MATRIX = [
     ),
     ("adapters_fp32_weights", "2024", f"adapters==0.1.0 {TRANSFORMERS_4_35} huggingface-hub==0.24.7", SHOWN),
     ("adapters_fp32_weights", "2024", f"adapters==1.3.0 {TRANSFORMERS_4_57}", SHOWN),
-    ("deepspeed_bloom_mask", "2022", "deepspeed==0.8.0", CANNOT_RUN),
-    *(("deepspeed_bloom_mask", "2022", f"deepspeed=={release}", SHOWN) for release in ("0.8.1", "0.8.2")),
+    ("deepspeed_bloom_mask", "2022", "deepspeed==0.7.7", CANNOT_RUN),
+    *(("deepspeed_bloom_mask", "2022", f"deepspeed=={release}", SHOWN) for release in ("0.8.0", "0.8.2")),
     *(
         ("deepspeed_bloom_mask", "2023", f"deepspeed=={each}", SHOWN)
         for each in ("0.10.3", "0.11.0", "0.14.0", "0.14.1")
@@ -57,8 +58,11 @@ MATRIX = [
     ("deepspeed_zero_nonfinite", "2023", "deepspeed==0.11.1", ABSENT),
     ("deepspeed_zero_nonfinite", "2023", "deepspeed==0.11.2", SHOWN),
     *(("deepspeed_zero_nonfinite", "early-2024", f"deepspeed=={each}", SHOWN) for each in ("0.13.1", "0.13.2")),
-    *(("deepspeed_zero_nonfinite", "2024", f"deepspeed=={each}", SHOWN) for each in ("0.17.0", "0.17.1", "0.19.7")),
-    ("deepspeed_zero_nonfinite", "2024", "deepspeed==0.19.8", ABSENT),
+    *(
+        ("deepspeed_zero_nonfinite", "2024", f"deepspeed=={each} einops", SHOWN)
+        for each in ("0.17.0", "0.17.1", "0.19.7")
+    ),
+    ("deepspeed_zero_nonfinite", "2024", "deepspeed==0.19.8 einops", ABSENT),
     ("deepspeed_zero_nonfinite", "newest", "", ABSENT),
 ]
 

@@ -5,7 +5,7 @@ PATCH = Patch(
     affected={"transformers": ">=4.9"},
     tested={"transformers": "5.27.1"},
     targets=("transformers.modeling_utils", "transformers.configuration_utils", "transformers.pipelines"),
-    fails_with="torch.dtype|torch.bfloat16",
+    fails_with=r"torch\.dtype|torch\.bfloat16|is_floating_point",
     advice=Advice(
         __name__,
         errors=(

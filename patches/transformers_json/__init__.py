@@ -2,7 +2,7 @@ from dtype_autofix.registry import Advice, Patch
 
 PATCH = Patch(
     summary="Lets configs, tokenizers and Trainer save dtypes and NumPy values.",
-    affected={"transformers": ">=4.9"},
+    affected={"transformers": ">=4.0"},
     tested={"transformers": "5.27.1"},
     targets=(
         "transformers.configuration_utils",

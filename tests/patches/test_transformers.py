@@ -9,6 +9,7 @@ import transformers
 from transformers import AutoModelForCausalLM, GenerationConfig, LlamaConfig, PreTrainedModel
 from transformers.trainer_callback import TrainerState
 
+from dtype_autofix import notices
 from helpers import compiled_graphs, has, needs, passes, run_code, toy_llama
 
 NAME = "dtype" if has("transformers", ">=4.56") else "torch_dtype"
@@ -16,6 +17,13 @@ NAME = "dtype" if has("transformers", ">=4.56") else "torch_dtype"
 
 def files(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+@pytest.fixture(autouse=True)
+def default_dtype():
+    """A load that raises leaves torch's default dtype changed."""
+    yield
+    torch.set_default_dtype(torch.float32)
 
 
 @pytest.fixture
@@ -128,6 +136,7 @@ class TestNames:
             except (ValueError, AttributeError):
                 fails = True
             heard.clear()
+            notices._start_afresh()
             getattr(model_class, method)(source, **{NAME: name})
             assert bool(heard) == fails
 
@@ -142,7 +151,7 @@ class TestNames:
         assert AutoModelForCausalLM.from_pretrained(checkpoint, dtype=torch.bfloat16).dtype is torch.bfloat16
 
     def test_an_unknown_name_keeps_the_error(self, checkpoint):
-        with pytest.raises((ValueError, AttributeError), match=r"dtype|bf16"):
+        with pytest.raises((ValueError, AttributeError), match=r"dtype|bf16|is_floating_point"):
             AutoModelForCausalLM.from_pretrained(checkpoint, **{NAME: "bf16"})
 
     @needs("transformers", "<4.56")
