@@ -40,7 +40,8 @@ MATRIX = [
     ("torch_fsdp_4bit", "current", "bitsandbytes==0.46.0", CANNOT_RUN),
     ("torch_fsdp_4bit", "newest", "", SHOWN),
     *((f"transformers_{name}", "2022", TRANSFORMERS_4_8, CANNOT_RUN) for name in ("save_dtype", "dtype_names")),
-    ("transformers_json", "2022", "transformers==4.0.0 tokenizers==0.9.4", SHOWN),
+    ("transformers_json", "2022", "transformers==4.0.0 tokenizers==0.9.4", CANNOT_RUN),
+    ("transformers_json", "2022", TRANSFORMERS_4_8, SHOWN),
     *(
         (f"transformers_{name}", stack, pins, SHOWN)
         for name in ("save_dtype", "json", "dtype_names")

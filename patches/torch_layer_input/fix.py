@@ -101,7 +101,8 @@ def _examine_forward(
     if weight is None or not _is_fault(operation, input, weight):
         return None
     if hasattr(layer, "parametrizations"):
-        return _Parametrized(operation, names, (layer, *args), kwargs)
+        # jit.trace refuses to run while parametrizations are cached.
+        return None if torch.jit.is_tracing() else _Parametrized(operation, names, (layer, *args), kwargs)
     return _mend(Call(names, (layer, *args), kwargs), names[1], weight.dtype)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from dtype_autofix import notices
-from dtype_autofix.tensors import casting, tracing
+from dtype_autofix.tensors import builtin_wrappers, casting, tracing
 from dtype_autofix.wrapping import Change, Function, Wrap
 
 from . import PATCH
@@ -30,7 +30,7 @@ def _wrap_numpy(original: Function) -> Function:
                 raise
             return array
 
-    return tracing.passing_for_builtin(original, numpy, qualified_name="Tensor.numpy")
+    return builtin_wrappers.passing_for_builtin(original, numpy, qualified_name="Tensor.numpy")
 
 
 def _as_float32(original: Function, tensor: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

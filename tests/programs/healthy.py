@@ -46,6 +46,15 @@ class Holder(nn.Module):
         return self.multiply(self.attend(x, x, x), x.mT)
 
 
+class Keeper(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.attend, self.multiply = F.scaled_dot_product_attention, torch.matmul
+
+    def forward(self, x):
+        return self.multiply(self.attend(x, x, x), x.mT)
+
+
 class Recorded(torch.Tensor):
     seen = ()
 
@@ -129,12 +138,27 @@ def shared_weights(layer, x):
         return torch.autograd.grad(layer(layer(layer(x))).float().square().sum(), layer.weight)
 
 
+def compiled_with_wrapper_subclass(x):
+    from torch.testing._internal.two_tensor import TwoTensor
+
+    layer = Child(8, 8)
+    layer.weight = nn.Parameter(TwoTensor(layer.weight.data, layer.weight.data.clone()))
+
+    def step(x):
+        x = layer(layer(x))
+        return F.mse_loss(F.scaled_dot_product_attention(x, x, x), x)
+
+    (result, _), graphs = compiled(step, x, fullgraph=True)
+    return result.a, graphs
+
+
 FUNCTIONS = [F.scaled_dot_product_attention, F.cross_entropy, nn.Linear.forward, torch.einsum]
 USES = {
     "shared weights under autocast": lambda m, x, y: shared_weights(m.linear, x),
     "eager": lambda m, x, y: (m(x, y), torch.autograd.grad(m(x, y), list(m.parameters()))),
     "autocast": lambda m, x, y: under_autocast(m)(x, y),
     "script": lambda m, x, y: torch.jit.script(m)(x, y),
+    "script kept functions": lambda m, x, y: torch.jit.script(Keeper())(x),
     "script's code": lambda m, x, y: torch.jit.script(m.linear).code + torch.jit.script(F.cross_entropy).code,
     "script transformer": lambda m, x, y: torch.jit.script(nn.TransformerEncoderLayer(8, 2, 8, 0.0))(x),
     "trace": lambda m, x, y: torch.jit.trace(m.eval(), (x, y))(x, y),
@@ -151,6 +175,7 @@ USES = {
     "compile a mix": lambda m, x, y: compiled(nn.Sequential(nn.LayerNorm(8)), x.bfloat16(), fullgraph=True),
     "compile parametrized": lambda m, x, y: compiled(parametrizations.weight_norm(m.linear), x),
     "compile holder": lambda m, x, y: compiled(Holder(), x, fullgraph=True)[0],
+    "compile subclass": lambda m, x, y: compiled_with_wrapper_subclass(x),
     "compile optimizer": compiled_optimizer,
     "partly compiled": partly_compiled,
     "partly compiled autocast": under_autocast(partly_compiled),

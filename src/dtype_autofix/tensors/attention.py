@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from dtype_autofix.notices import runs_when_traced
-from dtype_autofix.tensors import casting, probing, tracing
+from dtype_autofix.tensors import builtin_wrappers, casting, probing, tracing
 from dtype_autofix.tensors.calls import Call
 from dtype_autofix.wrapping import Alias, Change, Function, Wrap
 
@@ -73,11 +73,11 @@ def _wrap(original: Function) -> Function:
                     return original(*args, **kwargs)
         return examine(original, args, kwargs)
 
-    return tracing.passing_for_builtin(original, attend, NAME)
+    return builtin_wrappers.passing_for_builtin(original, attend, NAME)
 
 
 def _examine(original: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if tracing.was_bound(args, NAME):
+    if builtin_wrappers.was_bound(args, NAME):
         return torch.nn.functional.scaled_dot_product_attention(*args[1:], **kwargs)
     call = Call((*OPERANDS, "attn_mask"), args, kwargs)
     mask = call.get("attn_mask")

@@ -37,7 +37,7 @@ def obstacle(optimizer: Any, weights: list[nn.Parameter]) -> str | None:
 
 def upcast(patch: str, optimizer: Any, weights: list[nn.Parameter]) -> None:
     added = sum(weight.numel() for weight in weights) * 2
-    cost = f"{len(weights)} tensors take {_size(added)} more, as do their gradients and each optimizer moment"
+    cost = f"{len(weights)} tensors take {_size(added)} more memory, as do their gradients and each optimizer moment"
     notices.repairing(patch, "the trainable weights", weights[0].dtype, torch.float32, detail=cost)
     unrounded = _loaded_state.pop(optimizer, {})
     for weight in weights:

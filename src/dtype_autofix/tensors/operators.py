@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from dtype_autofix import notices
-from dtype_autofix.tensors import tracing
+from dtype_autofix.tensors import builtin_wrappers, tracing
 from dtype_autofix.tensors.calls import Call
 from dtype_autofix.wrapping import Alias, Change, Function, Wrap
 
@@ -31,7 +31,7 @@ def retrying(rule: Rule, signatures: Mapping[str, tuple[str, ...]]) -> Iterator[
 
 def _wrap(rule: Rule, path: str, names: tuple[str, ...], original: Function) -> Function:
     retry = tracing.no_frame_of_its_own(_retry, host=torch.nn.functional.relu)
-    was_bound = tracing.no_frame_of_its_own(tracing.was_bound, host=torch.nn.functional.relu)
+    was_bound = tracing.no_frame_of_its_own(builtin_wrappers.was_bound, host=torch.nn.functional.relu)
     has_override, dispatch = torch.overrides.has_torch_function, torch.overrides.handle_torch_function
     namespace, plain, is_builtin = torch, torch.Tensor, inspect.isbuiltin(inspect.unwrap(original))
 
@@ -50,7 +50,7 @@ def _wrap(rule: Rule, path: str, names: tuple[str, ...], original: Function) -> 
                 raise
         return operate(*call.args, **call.kwargs)
 
-    return tracing.passing_for_builtin(original, operate, path)
+    return builtin_wrappers.passing_for_builtin(original, operate, path)
 
 
 def _retry(

@@ -2,17 +2,13 @@
 
 from __future__ import annotations
 
-import functools
-import inspect
 from typing import Any
 
 import torch
 from packaging.version import Version
 from torch import Tensor
 
-from dtype_autofix import engine, gates, registry
-from dtype_autofix.notices import runs_when_traced
-from dtype_autofix.wrapping import Function, housed_with, passing_for
+from dtype_autofix.wrapping import Function, housed_with
 
 RELEASE = Version(torch.__version__).release
 if RELEASE >= (2, 3):
@@ -87,51 +83,3 @@ def no_frame_of_its_own(helper: Function, host: Function) -> Function:
             set_eval_frame(previous)
 
     return housed_with(host, call)
-
-
-def passing_for_builtin(original: Function, wrapper: Function, qualified_name: str) -> Function:
-    """Like `passing_for`, for a function that TorchScript knows as an operator. Most are written in C++.
-
-    Bind the result to every name that the builtin has, so that `func is F.name` tests and pickling still hold.
-    """
-    is_python = inspect.isfunction(inspect.unwrap(original))
-    function = passing_for(original, wrapper, host=original if is_python else torch.nn.functional.relu)
-    # Pickle finds a function by these. A method of Tensor comes with those of the C++ base class.
-    function.__qualname__ = qualified_name
-    if qualified_name.startswith("Tensor."):
-        function.__module__ = "torch"
-    if operator := torch.jit._builtins._find_builtin(original):
-        torch.jit._builtins._register_builtin(function, operator)
-    name = f"{function.__module__}.{function.__name__}"
-    engine.when_imported("torch._inductor.config", functools.partial(_keep_cacheable, name))
-    if inspect.isbuiltin(original) and RELEASE >= (2, 4):
-        # Dynamo knows torch's functions by name, and meets the nameless original wherever it inlines the wrapper.
-        engine.when_imported("torch._dynamo", lambda dynamo: dynamo.allow_in_graph(original))
-    return function
-
-
-def _keep_cacheable(name: str, config: Any) -> None:
-    """torch.compile caches no graph with a Python function that it does not know, so every start would be cold.
-
-    The text joins the cache's key, so a graph that was compiled under other rules is not used.
-    """
-    if hasattr(config, "unsafe_marked_cacheable_functions"):
-        settings, version = registry.current_settings(), gates.installed_version("dtype-autofix")
-        rules = f"dtype-autofix {version} {settings.mode} -{sorted(settings.disabled)} +{sorted(settings.enabled)}"
-        config.unsafe_marked_cacheable_functions = {**config.unsafe_marked_cacheable_functions, name: rules}
-
-
-def was_bound(args: tuple[Any, ...], name: str) -> bool:
-    """A builtin that is kept as a class attribute does not bind self, but the function that stands for it does.
-
-    Call again without self, and by torch's name for the function, which is how dynamo knows it.
-    """
-    return (
-        bool(args) and not isinstance(args[0], (Tensor, str, tuple, list)) and _keeps_as_attribute(type(args[0]), name)
-    )
-
-
-@runs_when_traced
-def _keeps_as_attribute(kind: type, name: str) -> bool:
-    functions = (value for owner in kind.__mro__ for value in vars(owner).values() if inspect.isfunction(value))
-    return any(function.__name__ == name and inspect.isbuiltin(inspect.unwrap(function)) for function in functions)
