@@ -45,7 +45,7 @@ def find(text: str, frames: Sequence[str] = ()) -> list[registry.Advice]:
         if advice.called_from:
             return (_is_called_from(*advice.called_from, trace),)
         raised_there = bool(advice.raised_in and re.search(advice.raised_in, last_frames, _FLAGS))
-        return False, raised_there, bool(last_frames) and not advice.raised_in, is_typical
+        return False, raised_there, bool(last_frames) and not advice.raised_in, is_typical and not raised_there
 
     return list(dict.fromkeys(advice for _, advice, _ in sorted(matches, key=fit, reverse=True)))
 

@@ -23,7 +23,8 @@ def rounding(*dtypes):
 
 
 @seeded
-@given(st.lists(st.floats(), max_size=6), dtypes, dtypes)
+# Some compiled extensions turn subnormals off for the whole process.
+@given(st.lists(st.floats(allow_subnormal=False), max_size=6), dtypes, dtypes)
 def test_a_cast_is_refused_exactly_when_it_makes_inf(values, source, target):
     tensor = torch.tensor(values, dtype=torch.float64).to(source)
     result = casting.cast(tensor, target)
