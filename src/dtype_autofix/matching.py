@@ -11,6 +11,7 @@ _COLOUR = r"(?:\x1b|\\x1b|\\033|\^\[|␛)\[[0-9;]*[A-Za-z]"
 # As torchrun, srun, mpirun, pdsh and Ray write them.
 _RANK_PREFIX = r"^(?:[ \t]*(?:\[[\w ,]*\d\](?:<std\w+>)?:?|[\w.-]*\d:(?=\s)|\([^()\n]*pid=[^()\n]*\)))+"
 _BOX_DRAWING = r"[─-╿]"
+_PASSING_ON = r"torch._tensor\.py|\+dtype_autofix|dtype_autofix.tensors"
 _FLAGS = re.VERBOSE | re.IGNORECASE
 
 
@@ -38,21 +39,22 @@ def find(text: str, frames: Sequence[str] = ()) -> list[registry.Advice]:
     matches = [entry for entry in matches if entry[0].end() > last_start]
     before = text[: min(match.start() for match, _, _ in matches)]
     trace = _squeezed("".join(frames)) or before
-    last_frames = _squeezed(frames[-1]) if frames else _from_last_frame(before)
+    last_frame = _last_frame(trace)
 
     def fit(entry: tuple[re.Match[str], registry.Advice, bool]) -> tuple[bool, ...]:
         _, advice, is_typical = entry
         if advice.called_from:
             return (_is_called_from(*advice.called_from, trace),)
-        raised_there = bool(advice.raised_in and re.search(advice.raised_in, last_frames, _FLAGS))
-        return False, raised_there, bool(last_frames) and not advice.raised_in, is_typical and not raised_there
+        raised_there = bool(advice.raised_in and re.search(advice.raised_in, last_frame, _FLAGS))
+        return False, raised_there, bool(last_frame) and not advice.raised_in, is_typical and not raised_there
 
     return list(dict.fromkeys(advice for _, advice, _ in sorted(matches, key=fit, reverse=True)))
 
 
-def _from_last_frame(text: str) -> str:
-    starts = [match.start() for match in re.finditer(r'File"|File[/~]|CellIn\[', text)]
-    return text[starts[-1] :] if starts else ""
+def _last_frame(trace: str) -> str:
+    """Not counting the frames that only pass an operator on: Tensor's Python methods, and this package's wrappers."""
+    frames = re.split(r'File"|File(?=[/~])|CellIn\[', trace)[1:]
+    return next((frame for frame in reversed(frames) if not re.search(_PASSING_ON, frame)), "")
 
 
 def _is_called_from(library: str, releases: str, trace: str) -> bool:

@@ -28,7 +28,7 @@ class Advice:
     shared_errors: tuple[str, ...] = ()
     """Messages that this fault gives too, but that more often mean another."""
     raised_in: str = ""
-    """A regular expression for the traceback's last frames. It settles messages that several faults share."""
+    """A regular expression for the traceback's last frame. It settles messages that several faults share."""
     called_from: tuple[str, str] | None = None
     """A library, and its releases, that has the fault whenever it is anywhere in the traceback."""
 

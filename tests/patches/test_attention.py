@@ -187,6 +187,7 @@ class TestCudaDecisions:
     def test_a_float32_mask_is_cast_for_the_kernels_that_misread_it(self, mended, backend, is_cast):
         assert mended(backend, torch.randn(64, 64)).dtype is (torch.bfloat16 if is_cast else torch.float32)
 
+    @needs("torch", ">=2.4")
     def test_a_repaired_mask_is_safe_for_cudnn_too(self, mended):
         assert mended("CUDNN_ATTENTION", PADDED.long(), torch.float16)[:3].isneginf().all()
 

@@ -140,6 +140,7 @@ def test_offloaded_weights(tmp_path):
     assert torch.equal(disk_offload(model, tmp_path, torch.device("cpu"))(x), want)
 
 
+@needs("transformers", ">=4.45")
 def test_float32_embeddings_into_a_bfloat16_llama(heard):
     model, embeddings = toy_llama().bfloat16(), torch.randn(1, 5, 32) / 10
     want = copy.deepcopy(model)(inputs_embeds=embeddings.bfloat16()).logits

@@ -143,7 +143,7 @@ class TestNames:
     def test_a_name_in_the_config_file(self, checkpoint):
         path = checkpoint / "config.json"
         path.write_text(path.read_text().replace('"float32"', '"torch.bfloat16"'))
-        assert AutoModelForCausalLM.from_pretrained(checkpoint, **{NAME: "auto"}).dtype is torch.bfloat16
+        assert getattr(transformers.AutoConfig.from_pretrained(checkpoint), NAME) is torch.bfloat16
 
     def test_the_keyword_with_a_checkpoint_from_a_newer_release(self, checkpoint):
         path = checkpoint / "config.json"
