@@ -106,7 +106,7 @@ BENCHMARKS = {
     "import": lambda: compare("importing", modes(lambda mode: process(IMPORT, mode)), 12),
     "toy": lambda: healthy("decode toy", 60, 6),
     "decode": lambda: healthy("decode 135m", 24, 2),
-    "train": lambda: healthy("train 135m", 4, 5),
+    "train": lambda: healthy("train 135m", 16, 1),
     "repaired": lambda: [repaired(fault) for fault in ("head", "mask", "embeddings")],
     "memory": memory,
     "gpu": lambda: [healthy(f"{step} 1b", 30, 2) for step in ("decode", "train")],
