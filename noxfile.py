@@ -18,7 +18,8 @@ OLD_STACKS = {
     "2024": ("3.11", "2.4.1"),
 }
 PYTHONS = ["3.9", "3.10", "3.11", "3.12", "3.13", "3.14", "3.15"]
-REPRODUCED = Path(".nox/reproduced").absolute()
+OUTCOMES = Path(".nox/outcomes").absolute()
+LINTERS = ["ruff==0.17.8", "mypy==2.5.0", "import-linter==2.18"]
 
 
 def install_wheel(session):
@@ -35,19 +36,21 @@ def install_stack(session, name):
         session.conda_install(f"pytorch={OLD_STACKS[name][1]}=cpu*", "numpy<2", "setuptools<70", channel="conda-forge")
     pins = [line for line in Path(f"stacks/{name}.txt").read_text().splitlines() if not line.startswith("#")]
     deepspeed = [pin for pin in pins if pin.startswith("deepspeed")]
-    session.install("pytest", "hypothesis", "setuptools", "wheel", *(pin for pin in pins if pin not in deepspeed))
+    tools = ["pytest", "hypothesis", "expecttest", "setuptools", "wheel"]
+    session.install(*tools, *(pin for pin in pins if pin not in deepspeed))
     if deepspeed:  # Its setup.py imports torch.
         session.install("--no-build-isolation", *pins, "ninja", "py-cpuinfo", env={"DS_BUILD_OPS": "0"})
     install_wheel(session)
 
 
 def run_tests(session, *default):
-    session.run("python", "-m", "pytest", *(session.posargs or default), env={"REPRODUCED_DIR": str(REPRODUCED)})
+    session.run("python", "-m", "pytest", *(session.posargs or default), env={"OUTCOMES_DIR": str(OUTCOMES)})
 
 
 def run_opt_in_tests(session):
     if not session.posargs:
-        session.run("python", "-m", "pytest", "tests/opt_in", env={"DTYPE_AUTOFIX": "all"})
+        variables = {"DTYPE_AUTOFIX": "all", "OUTCOMES_DIR": str(OUTCOMES)}
+        session.run("python", "-m", "pytest", "tests/opt_in", env=variables)
 
 
 @nox.session
@@ -70,21 +73,30 @@ for _name, (_python, _) in OLD_STACKS.items():
             run_opt_in_tests(session)
 
 
+@nox.session(name="stack-2025")
+def stack_2025(session):
+    """The patches for adapters and DeepSpeed, on later releases of those two."""
+    install_stack(session, "2025")
+    run_tests(session, "tests/patches", "-k", "adapters or zero")
+
+
 @nox.session(python=False)
-def reproduced(session):
-    """Fail if a patch's reproducer has shown its fault on none of the stacks that ran before this."""
-    patches = {path.parent.name for path in Path("patches").glob("*/reproduce.py")}
-    missing = patches - set(os.listdir(REPRODUCED) if REPRODUCED.is_dir() else ())
-    if missing:
-        session.error(f"reproduced on no stack: {', '.join(sorted(missing))}")
+def skipped(session):
+    """Fail if a test has been skipped on every stack that ran before this. Tests that need a GPU are not counted."""
+    lines = [line.split(" ", 1) for path in OUTCOMES.glob("*") for line in path.read_text().splitlines()]
+    ran = {name for outcome, test in lines if outcome == "ran" for name in (test, test.partition("::")[0])}
+    if never := sorted({test for _, test in lines} - ran) or not ran:
+        session.error(f"skipped on every stack: {never}")
 
 
 @nox.session
 def lint(session):
-    session.install("ruff", "mypy", "importlib-metadata", "packaging", "wrapt")
+    session.install(*LINTERS, "importlib-metadata", "packaging", "wrapt")
     session.run("ruff", "check")
     session.run("ruff", "format", "--check")
     session.run("mypy")
+    install_wheel(session)  # Only the wheel has the patches inside the package.
+    session.run("lint-imports", "--no-cache")
 
 
 @nox.session(python=PYTHONS, venv_backend=CONDA)

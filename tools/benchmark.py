@@ -1,9 +1,14 @@
-"""Measures what the package costs. Runs are interleaved, and a second off run shows how much of a ratio is noise."""
+"""Measures what the package costs, and fails where a cost is over its bar.
+
+Steps are timed in one process, with the wrappers swapped in and out, so that the machine's noise cancels. The control
+is the baseline once more, so its distance from 1 is the noise that is left.
+"""
 
 import argparse
-import contextlib
+import logging
 import os
 import platform
+import resource
 import shutil
 import statistics
 import subprocess
@@ -11,105 +16,132 @@ import sys
 import sysconfig
 import tempfile
 import time
+import tracemalloc
 import venv
 from pathlib import Path
 
-WORKLOADS = Path(__file__).with_name("workloads.py")
-IMPORT = "import torch; from transformers import LlamaForCausalLM"
+os.environ["OMP_NUM_THREADS"] = "1"
+HEALTHY_BAR, REPAIRED_BAR, START_BAR, HOOK_BAR = 1.01, 1.05, 1.10, 0.02
+TIME_THE_HOOK = """
+import time, dtype_autofix
+spent, hand_over = [], dtype_autofix._hand_to_engine
+def timed(module):
+    start = time.perf_counter()
+    hand_over(module)
+    spent.append(time.perf_counter() - start)
+dtype_autofix._hand_to_engine = timed
+start = time.perf_counter()
+import torch
+print(sum(spent), time.perf_counter() - start - sum(spent))
+"""
 
 
-def environment(mode):
-    return {**os.environ, "DTYPE_AUTOFIX": mode, "OMP_NUM_THREADS": "1"}
+def compare(title, baseline, contender, rounds, bar):
+    """Each argument is a function that returns one time. They take turns, and each round gives one ratio."""
+    measures, times = [baseline, baseline, contender], [[], [], []]
+    for turn in range(-3, rounds):
+        for index in (turn % 3, (turn + 1) % 3, (turn + 2) % 3):
+            seconds = measures[index]()
+            times[index] += [seconds] if turn >= 0 else []
+    control, ratio = (statistics.median(a / b for a, b in zip(each, times[0])) for each in times[1:])
+    print(f"{title}: {statistics.median(times[0]) * 1000:.2f} ms, control {control:.3f}, ratio {ratio:.3f}", flush=True)
+    return ratio <= bar
 
 
-def process(code, mode, python=sys.executable):
-    def measure():
+def timer(step, is_wrapped, repeats):
+    import torch
+
+    from dtype_autofix.intercept import targets
+
+    def timed():
         start = time.perf_counter()
-        subprocess.run([python, "-c", code], env=environment(mode), check=True)
+        step()
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
         return time.perf_counter() - start
 
-    return contextlib.nullcontext(measure)
+    def measure():
+        for target in targets.by_wrapper.values():
+            target.bind() if is_wrapped else target.unbind()
+        if repeats > 1:
+            step()  # The swap has emptied the interpreter's caches.
+        return statistics.median(timed() for _ in range(repeats))
+
+    return measure
 
 
-@contextlib.contextmanager
-def worker(workload, mode):
-    command = [sys.executable, WORKLOADS, *workload.split()]
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
-    with subprocess.Popen(command, env=environment(mode), text=True, **pipes) as child:
+def healthy(size, device, rounds, repeats):
+    import workloads
 
-        def measure():
-            print(file=child.stdin, flush=True)
-            return float(child.stdout.readline() or sys.exit(f"failed: {' '.join(map(str, command))}"))
-
-        yield measure
+    verdicts = []
+    for title, build in ("decode step", workloads.decode), ("autocast training step", workloads.train_under_autocast):
+        step = build(workloads.llama(size, device))
+        timers = timer(step, False, repeats), timer(step, True, repeats)
+        verdicts.append(compare(f"{title}, {size}", *timers, rounds, HEALTHY_BAR))
+    return all(verdicts)
 
 
-def compare(title, contenders, rounds, restarts=1):
-    """The first contender is the baseline. Restarts even out the luck of each process's memory layout."""
-    times = {name: [] for name in contenders}
-    for _ in range(restarts):
-        with contextlib.ExitStack() as stack:
-            running = [(name, stack.enter_context(start())) for name, start in contenders.items()]
-            for _, measure in running:
-                measure()
-            for turn in range(rounds):
-                for name, measure in running[turn % len(running) :] + running[: turn % len(running)]:
-                    times[name].append(measure())
-    (baseline, base), *others = times.items()
-    ratios = (f"{name} {statistics.median(a / b for a, b in zip(each, base)):.3f}" for name, each in others)
-    print(f"{title}: {baseline} {statistics.median(base) * 1000:.2f} ms, {', '.join(ratios)}", flush=True)
+def repaired():
+    import torch
+    import workloads
 
-
-def modes(start):
-    return {name: lambda name=name: start(name.split()[0]) for name in ("off", "off again", "on", "all")}
-
-
-def bare_python(folder, with_package):
-    """The worst case for start-up: an environment with nothing else in it."""
-    venv.create(folder, symlinks=True)
-    if with_package:
-        installed, (site,) = Path(sysconfig.get_path("purelib")), Path(folder).glob("lib/*/site-packages")
-        shutil.copytree(installed / "dtype_autofix", site / "dtype_autofix")
-        shutil.copy(installed / "dtype_autofix.pth", site)
-    return Path(folder, "bin/python")
+    verdicts = []
+    with torch.no_grad():
+        for title, (written, by_hand) in workloads.faults(workloads.llama("135m")).items():
+            verdicts.append(compare(title, timer(by_hand, False, 1), timer(written, True, 1), 60, REPAIRED_BAR))
+    return all(verdicts)
 
 
 def start_up():
+    """The worst case is an environment with nothing else in it."""
+
+    def starting(folder, with_package):
+        venv.create(folder, symlinks=True)
+        if with_package:
+            installed, (site,) = Path(sysconfig.get_path("purelib")), Path(folder).glob("lib/*/site-packages")
+            shutil.copytree(installed / "dtype_autofix", site / "dtype_autofix")
+            shutil.copy(installed / "dtype_autofix.pth", site)
+
+        def measure():
+            start = time.perf_counter()
+            subprocess.run([Path(folder, "bin/python"), "-c", "pass"], check=True)
+            return time.perf_counter() - start
+
+        return measure
+
     with tempfile.TemporaryDirectory() as bare, tempfile.TemporaryDirectory() as ours:
-        without, python = bare_python(bare, False), bare_python(ours, True)
-        contenders = modes(lambda mode: process("pass", mode, python))
-        compare("starting Python", {**contenders, "not installed": lambda: process("pass", "off", without)}, 300)
+        return compare("starting Python", starting(bare, False), starting(ours, True), 300, START_BAR)
 
 
-def healthy(workload, rounds, restarts):
-    compare(workload, modes(lambda mode: worker(workload, mode)), rounds, restarts)
-
-
-def repaired(fault):
-    ways = {"by hand": "off", "by hand again": "off", "as written": "on", "autocast": "off"}
-    if fault == "mask":  # Autocast does not repair a mask.
-        del ways["autocast"]
-    contenders = {
-        way: lambda way=way, mode=mode: worker(f"{fault} 135m {way.split()[0]}", mode) for way, mode in ways.items()
-    }
-    compare(f"repaired {fault}", contenders, 12)
+def import_hook():
+    runs = [subprocess.check_output([sys.executable, "-c", TIME_THE_HOOK], text=True).split() for _ in range(15)]
+    hook, torch = (statistics.median(map(float, column)) for column in zip(*runs))
+    print(f"importing torch: {torch * 1000:.0f} ms, and {hook * 1000:.1f} ms in the hook, {hook / torch:.2%}")
+    return hook / torch <= HOOK_BAR
 
 
 def memory():
-    with tempfile.TemporaryDirectory() as folder:
-        variables = {**environment("on"), "DTYPE_AUTOFIX_LOG": folder}
-        subprocess.run([sys.executable, WORKLOADS, "memory"], env=variables, check=True, stderr=subprocess.DEVNULL)
+    import torch
+
+    layer, x, done, heaps = torch.nn.Linear(2, 2), torch.ones(1, 2).bfloat16(), 0, []
+    tracemalloc.start()
+    for repairs in 1_000, 100_000, 1_000_000:
+        for _ in range(repairs - done):
+            layer(x)
+        done, peak = repairs, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        heaps.append(tracemalloc.get_traced_memory()[0])
+        print(f"after {repairs} repairs: Python heap +{heaps[-1]} B, peak RSS {peak} KiB")
+    tracemalloc.stop()
+    return heaps[2] - heaps[1] < 10_000
 
 
 BENCHMARKS = {
     "start": start_up,
-    "import": lambda: compare("importing", modes(lambda mode: process(IMPORT, mode)), 12),
-    "toy": lambda: healthy("decode toy", 60, 6),
-    "decode": lambda: healthy("decode 135m", 24, 2),
-    "train": lambda: healthy("train 135m", 16, 1),
-    "repaired": lambda: [repaired(fault) for fault in ("head", "mask", "embeddings")],
+    "import": import_hook,
+    "healthy": lambda: healthy("toy", "cpu", 300, 3),
+    "repaired": repaired,
     "memory": memory,
-    "gpu": lambda: [healthy(f"{step} 1b", 30, 2) for step in ("decode", "train")],
+    "gpu": lambda: healthy("1b", "cuda", 60, 3),
 }
 
 if __name__ == "__main__":
@@ -118,6 +150,7 @@ if __name__ == "__main__":
     names = parser.parse_args().names or [name for name in BENCHMARKS if name != "gpu"]
     if unknown := set(names) - set(BENCHMARKS):
         parser.error(f"no benchmark is called {', '.join(unknown)}")
+    logging.getLogger("dtype_autofix").setLevel(logging.ERROR)
     print(platform.platform(), f"Python {platform.python_version()}")
-    for name in names:
-        BENCHMARKS[name]()
+    if over := [name for name in names if not BENCHMARKS[name]()]:
+        sys.exit(f"over the bar: {', '.join(over)}")

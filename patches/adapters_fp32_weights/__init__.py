@@ -1,5 +1,5 @@
-from dtype_autofix.registry import Advice, Patch
-from dtype_autofix.wordings import FLOATS_DIFFER
+from dtype_autofix.core.registry import Advice, Patch
+from dtype_autofix.core.wordings import FLOATS_DIFFER
 
 PATCH = Patch(
     summary="Casts activations for the float32 adapters and heads of a half model.",

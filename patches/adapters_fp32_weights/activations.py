@@ -5,20 +5,17 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from dtype_autofix import notices
-from dtype_autofix.tensors import casting, probing
-
-from . import PATCH
-
-ID = PATCH.id
+from dtype_autofix.core.events import Repair
+from dtype_autofix.intercept import tracing
+from dtype_autofix.numerics import casting
 
 
 def is_half(value: Any) -> bool:
     """Under autocast it does not count, because autocast does the casting."""
     return (
-        casting.is_plain(value) and value.dtype in casting.HALVES and probing.autocast_dtype(value.device.type) is None
+        casting.is_plain(value) and value.dtype in casting.HALVES and tracing.autocast_dtype(value.device.type) is None
     )
 
 
@@ -32,29 +29,24 @@ def widened(value: Any) -> Any:
     return value.float() if is_half(value) else value
 
 
-def announce(dtype: torch.dtype) -> None:
-    notices.repairing(ID, "the activations that meet float32 adapter weights", dtype, torch.float32)
+def repairs(dtype: torch.dtype) -> list[Repair]:
+    return [Repair("the activations that meet float32 adapter weights", dtype, torch.float32)]
 
 
-def twin(module: Any, **attributes: Any) -> Any:
-    """A stand-in for one call, which shares everything else with the module. Other threads never see it."""
+def copy_with(module: Any, **attributes: Any) -> Any:
+    """A shallow copy of the module for one call, so that the model and other threads see no change."""
     result = object.__new__(type(module))
     result.__dict__.update(module.__dict__, **attributes)
     return result
 
 
-def feeding(layer: Any) -> Any:
+def casting_its_input(layer: Any) -> Any:
     """The layer, behind a cast of its input to its weight's dtype."""
     weight: Any = getattr(layer, "weight", None)
     bias = getattr(layer, "bias", None)
     if not casting.is_float(weight):
         return layer
 
-    def call(x: Tensor) -> Tensor:
-        if x.dtype is weight.dtype and (bias is None or bias.dtype is weight.dtype):
-            return layer(x)
-        announce(x.dtype if x.dtype in casting.HALVES else weight.dtype)
-        fed = layer if bias is None or bias.dtype is weight.dtype else twin(layer, bias=bias.to(weight.dtype))
-        return fed(x.to(weight.dtype))
-
-    return call
+    if bias is not None and bias.dtype is not weight.dtype:
+        layer = copy_with(layer, bias=bias.to(weight.dtype))
+    return lambda x: layer(x.to(weight.dtype))

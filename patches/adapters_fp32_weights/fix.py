@@ -12,12 +12,14 @@ from types import ModuleType
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from dtype_autofix.tensors import casting
-from dtype_autofix.wrapping import Change, Function, Wrap
+from dtype_autofix.core.engine import Change
+from dtype_autofix.intercept.calls import Call, Plan
+from dtype_autofix.intercept.rules import after, before
+from dtype_autofix.numerics import casting
 
-from .activations import announce, feeding, is_half, twin, weights_are_float32, widened
+from .activations import casting_its_input, copy_with, is_half, repairs, weights_are_float32, widened
 
 _ROUNDS_ITS_OUTPUT = {
     "adapters.methods.modeling": ("Adapter", "ParallelAdapter", "BertFusion", "NICECouplingBlock", "GLOWCouplingBlock"),
@@ -27,118 +29,137 @@ _ROUNDS_ITS_OUTPUT = {
 
 
 def changes(module: ModuleType) -> Iterator[Change]:
+    # Before the call: many of these raise nothing themselves, and promote the model's activations instead.
     for name in _ROUNDS_ITS_OUTPUT.get(module.__name__, ()):
-        yield Wrap(module, f"{name}.forward", functools.partial(_in_float32, rounds=True))
+        yield from before(module, f"{name}.forward", _compute_in_float32_and_round, _half_meets_float32)
     part = module.__name__.rpartition(".")[2]
     if part == "lora":
         # These leave the rounding to the layer, which adds them to its own result first.
         for name in ("LoRA", "IA3", *(name for name in ("Vera", "MTLLoRA") if hasattr(module, name))):
-            yield Wrap(module, f"{name}.forward", functools.partial(_in_float32, rounds=False))
-        yield Wrap(module, "LoRALinear.forward", functools.partial(_wrap_lora_layer, is_inline=False))
-        yield Wrap(module, "LoRAMergedLinear.forward", functools.partial(_wrap_lora_layer, is_inline=True))
+            yield from before(module, f"{name}.forward", _compute_in_float32, _half_meets_float32)
+        for name in "LoRALinear", "LoRAMergedLinear":
+            yield from before(module, f"{name}.forward", _round_merged_weight, _half_meets_float32)
+            yield from after(module, f"{name}.forward", _round_output, _half_meets_float32)
+        yield from before(module, "LoRAMergedLinear.forward", _widen_for_inline_lora, _half_meets_float32)
     elif part == "reft":
-        yield Wrap(module, "ReftModule._gather_adapted_states", _wrap_reft_gather)
+        yield from after(module, "ReftModule._gather_adapted_states", _round_reft_states, _has_empty_part)
     elif part == "bottleneck":
-        yield Wrap(module, "BottleneckLayer.mean", _wrap_average)
+        yield from after(module, "BottleneckLayer.mean", _round_average)
     elif part == "prefix_tuning":
-        yield Wrap(module, "PrefixTuningLayer.compose_single", _wrap_prefix)
-    elif part == "base":
-        yield Wrap(module, "PredictionHead.forward", _wrap_head)
-    elif part == "language_modeling":
-        yield Wrap(module, "CausalLMHead.forward", _wrap_head)
+        yield from before(module, "PrefixTuningLayer.compose_single", _cast_for_prefix_gate, _has_half_keys)
+        yield from after(module, "PrefixTuningLayer.compose_single", _round_prefixed_states, _has_half_keys)
+    elif part in ("base", "language_modeling"):
+        head = "PredictionHead" if part == "base" else "CausalLMHead"
+        yield from before(module, f"{head}.forward", _cast_for_each_layer, _half_meets_float32_head)
     elif part == "dependency_parsing":
-        yield Wrap(module, "Biaffine.forward", functools.partial(_in_float32, rounds=False))
+        yield from before(module, "Biaffine.forward", _compute_in_float32, _half_meets_float32)
 
 
-def _in_float32(original: Function, rounds: bool) -> Function:
-    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        halves = [value for value in (*args, *kwargs.values()) if is_half(value)]
-        if not halves or not weights_are_float32(self):
-            return original(self, *args, **kwargs)
-        announce(halves[0].dtype)
-        output = original(self, *map(widened, args), **{name: widened(value) for name, value in kwargs.items()})
-        if not rounds:
-            return output
-        if isinstance(output, Tensor):
-            return output.to(halves[0].dtype)
-        # The rest of a bottleneck's result goes on to fusion, which is float32 too.
-        return type(output)([output[0].to(halves[0].dtype), *output[1:]])
-
-    return forward
+def _half_meets_float32(self: Any, *args: Any, **kwargs: Any) -> bool:
+    return any(map(is_half, (*args, *kwargs.values()))) and weights_are_float32(self)
 
 
-def _wrap_lora_layer(original: Function, is_inline: bool) -> Function:
-    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        x: Any = args[0] if args else next(iter(kwargs.values()), None)
-        if not is_half(x):
-            return original(self, *args, **kwargs)
-        # `merged` is False only until the first merge, which promotes the base weight to float32 for good.
-        if self.merged is not False and casting.is_float(self.weight) and self.weight.dtype is torch.float32:
-            announce(x.dtype)
-            # For this call only: an export and a later reset_adapter need the unrounded sum.
-            self = twin(self, weight=self.weight.to(x.dtype))
-        if is_inline and not self.merged:  # GPT-2's layer never calls the LoRA module, but uses its parts.
-            loras = {name: _feeding_lora(lora) for name, lora in self.loras.items() if weights_are_float32(lora)}
-            self = twin(self, loras={**self.loras, **loras}) if loras else self
-        output = original(self, *args, **kwargs)
-        if output.dtype is not torch.float32:
-            return output
-        announce(x.dtype)
-        return output.to(x.dtype)
-
-    return forward
+def _half_dtype(call: Call) -> torch.dtype:
+    return next(value.dtype for value in (*call.args, *call.kwargs.values()) if is_half(value))
 
 
-def _feeding_lora(lora: Any) -> Any:
+def _compute_in_float32(call: Call) -> Plan:
+    kwargs = {name: widened(value) for name, value in call.kwargs.items()}
+    return Plan(repairs(_half_dtype(call)), call=call._replace(args=tuple(map(widened, call.args)), kwargs=kwargs))
+
+
+def _compute_in_float32_and_round(call: Call) -> Plan:
+    return _compute_in_float32(call)._replace(finish=functools.partial(_rounded, _half_dtype(call)))
+
+
+def _rounded(dtype: torch.dtype, output: Any) -> Any:
+    if isinstance(output, Tensor):
+        return output.to(dtype)
+    # The rest of a bottleneck's result goes on to fusion, which is float32 too.
+    return type(output)([output[0].to(dtype), *output[1:]])
+
+
+def _round_merged_weight(call: Call) -> Plan | None:
+    layer, dtype = call.get("self"), _half_dtype(call)
+    # `merged` is False only until the first merge, which promotes the base weight to float32 for good.
+    if layer.merged is False or not casting.is_float(layer.weight) or layer.weight.dtype is not torch.float32:
+        return None
+    # For this call only: an export and a later reset_adapter need the unrounded sum.
+    return Plan(repairs(dtype), call=call.replace(self=copy_with(layer, weight=layer.weight.to(dtype))))
+
+
+def _widen_for_inline_lora(call: Call) -> Plan | None:
+    """GPT-2's layer never calls the LoRA module, but uses its parts."""
+    layer = call.get("self")
+    loras = {name: _widening_its_inputs(lora) for name, lora in layer.loras.items() if weights_are_float32(lora)}
+    if layer.merged or not loras:
+        return None
+    return Plan(call=call.replace(self=copy_with(layer, loras={**layer.loras, **loras})))
+
+
+def _widening_its_inputs(lora: Any) -> Any:
     parts = {name: getattr(lora, name) for name in ("lora_dropout", "gate") if hasattr(lora, name)}
-    return twin(lora, **{name: lambda x, part=part: part(x.float()) for name, part in parts.items()})
+    return copy_with(lora, **{name: lambda x, part=part: part(x.float()) for name, part in parts.items()})
 
 
-def _wrap_reft_gather(original: Function) -> Function:
-    def _gather_adapted_states(self: Any, hidden_states: Tensor) -> Any:
-        # With no prefix or no suffix, an empty float32 tensor stands in, and promotes whatever it is joined to.
-        states = original(self, hidden_states)
-        if hidden_states.dtype not in casting.HALVES or all(state.dtype is hidden_states.dtype for state in states):
-            return states
-        announce(hidden_states.dtype)
-        return [state.to(hidden_states.dtype) for state in states]
-
-    return _gather_adapted_states
+def _round_output(call: Call) -> Plan | None:
+    dtype = _half_dtype(call)
+    return (
+        Plan(repairs(dtype), finish=functools.partial(_rounded, dtype)) if call.outcome.dtype is torch.float32 else None
+    )
 
 
-def _wrap_average(original: Function) -> Function:
-    def mean(self: Any, states: Any, weights: Tensor) -> Any:
-        result, given = original(self, states, weights), states[0].hidden_states
-        if not is_half(given) or result.hidden_states.dtype is given.dtype:
-            return result
-        announce(given.dtype)  # The weights of the average are float32.
-        return result._replace(hidden_states=result.hidden_states.to(given.dtype))
-
-    return mean
+def _has_empty_part(self: Any, hidden_states: Tensor) -> bool:
+    return hidden_states.dtype in casting.HALVES and not (self.prefix_positions and self.suffix_positions)
 
 
-def _wrap_prefix(original: Function) -> Function:
-    def compose_single(self: Any, adapter_setup: str, state: Any, *args: Any, **kwargs: Any) -> Any:
-        if not is_half(state.key_states):
-            return original(self, adapter_setup, state, *args, **kwargs)
-        if adapter_setup in self.prefix_gates:
-            self = twin(self, prefix_gates={adapter_setup: feeding(self.prefix_gates[adapter_setup])})
-        result, dtype = original(self, adapter_setup, state, *args, **kwargs), state.key_states.dtype
-        if result.key_states.dtype is dtype:
-            return result
-        announce(dtype)
-        return result._replace(key_states=result.key_states.to(dtype), value_states=result.value_states.to(dtype))
-
-    return compose_single
+def _round_reft_states(call: Call) -> Plan | None:
+    """With no prefix or no suffix, an empty float32 tensor stands in, and promotes whatever it is joined to."""
+    dtype = call.get("hidden_states").dtype
+    if all(state.dtype is dtype for state in call.outcome):
+        return None
+    return Plan(repairs(dtype), finish=lambda states: [state.to(dtype) for state in states])
 
 
-def _wrap_head(original: Function) -> Function:
-    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        given = args[0] if args else kwargs.get("outputs")
-        hidden = given if given is None or isinstance(given, Tensor) else given[0]
-        if is_half(hidden) and weights_are_float32(self):
-            # Layer by layer, because a language-model head ends in one that is tied to the half-precision embeddings.
-            self = twin(self, _modules={name: feeding(layer) for name, layer in self._modules.items()})
-        return original(self, *args, **kwargs)
+def _round_average(call: Call) -> Plan | None:
+    """The weights of the average are float32."""
+    given = call.get("states")[0].hidden_states
+    return _round_fields(call.outcome, ["hidden_states"], given.dtype) if is_half(given) else None
 
-    return forward
+
+def _has_half_keys(self: Any, adapter_setup: str, state: Any, *args: Any, **kwargs: Any) -> bool:
+    return is_half(state.key_states)
+
+
+def _cast_for_prefix_gate(call: Call) -> Plan | None:
+    layer, name = call.get("self"), call.get("adapter_setup")
+    if name not in layer.prefix_gates or not weights_are_float32(gate := layer.prefix_gates[name]):
+        return None
+    return Plan(call=call.replace(self=copy_with(layer, prefix_gates={name: casting_its_input(gate)})))
+
+
+def _round_prefixed_states(call: Call) -> Plan | None:
+    return _round_fields(call.outcome, ["key_states", "value_states"], call.get("state").key_states.dtype)
+
+
+def _round_fields(state: Any, names: list[str], dtype: torch.dtype) -> Plan | None:
+    if getattr(state, names[0]).dtype is dtype:
+        return None
+    return Plan(
+        repairs(dtype), finish=lambda _: state._replace(**{name: getattr(state, name).to(dtype) for name in names})
+    )
+
+
+def _hidden_states(outputs: Any) -> Any:
+    return outputs if outputs is None or isinstance(outputs, Tensor) else outputs[0]
+
+
+def _half_meets_float32_head(self: Any, *args: Any, **kwargs: Any) -> bool:
+    return _half_meets_float32(self, _hidden_states(args[0] if args else kwargs.get("outputs")))
+
+
+def _cast_for_each_layer(call: Call) -> Plan:
+    """Layer by layer, because a language-model head ends in one that is tied to the half-precision embeddings."""
+    head, hidden = call.args[0], _hidden_states(call.args[1] if call.args[1:] else call.kwargs["outputs"])
+    layers = {name: casting_its_input(layer) for name, layer in head._modules.items()}
+    return Plan(repairs(hidden.dtype), call=call.replace(self=copy_with(head, _modules=layers)))

@@ -8,38 +8,33 @@ from typing import Any
 
 import torch
 
-from dtype_autofix import notices
-from dtype_autofix.tensors import casting
-from dtype_autofix.tensors.calls import Call
-from dtype_autofix.wrapping import Change, Function, Wrap
-
-from . import PATCH
+from dtype_autofix.core.engine import Change
+from dtype_autofix.core.events import Repair
+from dtype_autofix.intercept.calls import Call, Plan
+from dtype_autofix.intercept.rules import before
+from dtype_autofix.numerics import casting
 
 
 def changes(module: ModuleType) -> list[Change]:
-    return [Wrap(module, "BloomSelfAttention.compute_attention", _wrap)]
-
-
-def _wrap(original: Function) -> Function:
-    names = tuple(inspect.signature(original).parameters)
+    names = tuple(inspect.signature(module.BloomSelfAttention.compute_attention).parameters)
     if not {"qkv_out", "input_mask"} <= set(names):
         raise TypeError(f"compute_attention takes {names}, and not qkv_out and input_mask")
+    return [*before(module, "BloomSelfAttention.compute_attention", _turn_mask_round)]
 
-    def compute_attention(*args: Any, **kwargs: Any) -> Any:
-        call = Call(names, args, kwargs)
-        mask = call.get("input_mask")
-        if casting.is_plain(mask):
-            # Releases without the option always invert.
-            inverts = getattr(args[0].config, "invert_mask", True)
-            if inverts and mask.dim() == 4 and mask.dtype is torch.bool:
-                notices.repairing(PATCH.id, "BLOOM's inverted mask", "bool (True hides)", "int64 (1 attends)")
-                call.set("input_mask", (~mask).long())
-            elif not inverts and mask.dim() == 2:
-                notices.repairing(PATCH.id, "BLOOM's inverted mask", "2-D (1 attends)", "4-D bool (True hides)")
-                call.set("input_mask", _hidden_or_future(mask, call.get("qkv_out")))
-        return call.run(original)
 
-    return compute_attention
+def _turn_mask_round(call: Call) -> Plan | None:
+    mask = call.get("input_mask")
+    if not casting.is_plain(mask):
+        return None
+    # Releases without the option always invert.
+    inverts = getattr(call.args[0].config, "invert_mask", True)
+    if inverts and mask.dim() == 4 and mask.dtype is torch.bool:
+        repair = Repair("BLOOM's inverted mask", "bool (True hides)", "int64 (1 attends)")
+        return Plan([repair], call=call.replace(input_mask=(~mask).long()))
+    if not inverts and mask.dim() == 2:
+        repair = Repair("BLOOM's inverted mask", "2-D (1 attends)", "4-D bool (True hides)")
+        return Plan([repair], call=call.replace(input_mask=_hidden_or_future(mask, call.get("qkv_out"))))
+    return None
 
 
 def _hidden_or_future(keep: torch.Tensor, qkv: Any) -> torch.Tensor:

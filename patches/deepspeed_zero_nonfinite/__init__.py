@@ -1,4 +1,4 @@
-from dtype_autofix.registry import Advice, Patch
+from dtype_autofix.core.registry import Advice, Patch
 
 PATCH = Patch(
     summary="Skips a ZeRO step with non-finite gradients in bfloat16 or float32.",

@@ -11,8 +11,11 @@ from typing import Any
 
 import torch
 
-from dtype_autofix import notices
-from dtype_autofix.wrapping import Change, Function, Wrap
+from dtype_autofix.core.engine import Change
+from dtype_autofix.core.events import PREFIX, Repair
+from dtype_autofix.intercept.calls import Call, Plan
+from dtype_autofix.intercept.guard import DeliberateError
+from dtype_autofix.intercept.rules import after, before, on_refusal
 
 from . import PATCH, norms
 
@@ -27,6 +30,7 @@ _OPTIMIZERS = {
 class _Run:
     opted_out: bool = False
     steps: int = 0
+    last_skipped: int = 0
     skips_in_a_row: int = 0
 
 
@@ -37,86 +41,72 @@ def changes(module: ModuleType) -> Iterator[Change]:
     if module.__name__ in _OPTIMIZERS:
         optimizer = getattr(module, _OPTIMIZERS[module.__name__])
         yield from norms.changes(module, optimizer)
-        yield Wrap(optimizer, "step", functools.partial(_wrap_step, _step_zero, _skip_zero))
+        yield from before(optimizer, "step", _begin_step, _is_covered)
+        yield from on_refusal(optimizer, "step", _skip_zero_step)
     elif module.__name__.endswith("bf16_optimizer"):
-        yield Wrap(module, "BF16_Optimizer.step", functools.partial(_wrap_step, _step_bf16, _skip_bf16))
+        yield from before(module, "BF16_Optimizer.step", _begin_step, _is_covered)
+        yield from on_refusal(module, "BF16_Optimizer.step", _skip_bf16_step)
     else:
-        yield Wrap(module, "DeepSpeedEngine._configure_optimizer", _wrap_configure)
+        yield from after(module, "DeepSpeedEngine._configure_optimizer", _note_opt_out)
 
 
-def _wrap_configure(original: Function) -> Function:
-    def _configure_optimizer(self: Any, *args: Any, **kwargs: Any) -> Any:
-        result = original(self, *args, **kwargs)
-        # Only the config as it was written tells an explicit false from the default.
-        written = self._config._param_dict
-        if any((written.get(name) or {}).get("check_grad_overflow") is False for name in ("bf16", "bfloat16")):
-            _runs[self.optimizer] = _Run(opted_out=True)
-        return result
-
-    return _configure_optimizer
+def _note_opt_out(call: Call) -> None:
+    engine = call.args[0]
+    # Only the config as it was written tells an explicit false from the default.
+    written = engine._config._param_dict
+    if any((written.get(name) or {}).get("check_grad_overflow") is False for name in ("bf16", "bfloat16")):
+        _runs[engine.optimizer] = _Run(opted_out=True)
 
 
-def _wrap_step(try_step: Function, skip: Function, original: Function) -> Function:
-    def step(self: Any, *args: Any, **kwargs: Any) -> Any:
-        run = _runs.setdefault(self, _Run())
-        if run.opted_out or getattr(self, "dtype", None) is torch.float16:
-            return original(self, *args, **kwargs)
-        run.steps += 1
-        if run.skips_in_a_row:
-            self.overflow = False  # Outside float16 nothing else resets it.
-        take_step = functools.partial(original, self, *args, **kwargs)
-        try:
-            result = try_step(self, take_step)
-        except norms.NonFiniteError:
-            pass
-        else:
-            run.skips_in_a_row = 0
-            return result
-        run.skips_in_a_row += 1
-        _report(run)
-        self.overflow = True  # The engine reads this, and then leaves the schedule where it is.
-        return skip(self, take_step)
-
-    return step
+def _is_covered(optimizer: Any, *args: Any, **kwargs: Any) -> bool:
+    return not _runs.setdefault(optimizer, _Run()).opted_out and getattr(optimizer, "dtype", None) is not torch.float16
 
 
-def _report(run: _Run) -> None:
+def _begin_step(call: Call) -> Plan:
+    optimizer = call.args[0]
+    run = _runs[optimizer]
+    if run.steps and run.last_skipped == run.steps:
+        optimizer.overflow = False  # Outside float16 nothing else resets it.
+    run.steps += 1
+    norms.watch(True)
+    return Plan(cleanup=functools.partial(norms.watch, False))
+
+
+def _skip_zero_step(call: Call) -> Plan | None:
+    optimizer = call.args[0]
+    if not isinstance(call.outcome, norms.NonFiniteError):
+        return None
+    if not getattr(optimizer, "check_grad_overflow", False):
+        return _skip(optimizer)
+
+    # DeepSpeed's own check has just missed these gradients, and would clear the flag.
+    def commit() -> None:
+        optimizer.overflow, optimizer.check_grad_overflow = True, False
+
+    return _skip(optimizer)._replace(commit=commit, cleanup=lambda: setattr(optimizer, "check_grad_overflow", True))
+
+
+def _skip_bf16_step(call: Call) -> Plan | None:
+    """Stage 1 with float32 accumulation has an optimizer of its own, which asserts that the norm is positive."""
+    optimizer = call.args[0]
+    if not isinstance(call.outcome, AssertionError) or not _is_covered(optimizer):
+        return None
+    if getattr(optimizer, "_global_grad_norm", 0.0) >= 0:
+        return None
+    return _skip(optimizer)._replace(call=Call(optimizer.clear_hp_grads, (), {}))
+
+
+def _skip(optimizer: Any) -> Plan:
+    run = _runs[optimizer]
+    run.skips_in_a_row = run.skips_in_a_row + 1 if run.last_skipped == run.steps - 1 else 1
+    run.last_skipped = run.steps
     if run.skips_in_a_row >= MAX_SKIPS_IN_A_ROW:
-        raise RuntimeError(
-            f"{notices.PREFIX} {PATCH.id}: the gradients were not finite in {run.skips_in_a_row} steps in a row. "
+        raise DeliberateError(
+            f"{PREFIX} {PATCH.id}: the gradients were not finite in {run.skips_in_a_row} steps in a row. "
             "Each was skipped, so the model is not training. Likely causes: a learning rate that is too high, "
             "weights that are already NaN or inf, batches whose labels are all padding, or a loss that divides by 0."
         )
     detail = f"step {run.steps} of this process, {run.skips_in_a_row} in a row"
-    notices.repairing(PATCH.id, "an optimizer step", "non-finite gradients", "skipped on every rank", detail=detail)
-
-
-def _step_zero(optimizer: Any, step: Function) -> Any:
-    with norms.watching():
-        return step()
-
-
-def _skip_zero(optimizer: Any, step: Function) -> Any:
-    if not getattr(optimizer, "check_grad_overflow", False):
-        return step()
-    # DeepSpeed's own check has just missed these gradients, and would clear the flag.
-    optimizer.check_grad_overflow = False
-    try:
-        return step()
-    finally:
-        optimizer.check_grad_overflow = True
-
-
-def _step_bf16(optimizer: Any, step: Function) -> Any:
-    """Stage 1 with float32 accumulation has an optimizer of its own, which asserts that the norm is positive."""
-    optimizer._global_grad_norm = 0.0
-    try:
-        return step()
-    except AssertionError:
-        if optimizer._global_grad_norm >= 0:
-            raise
-        raise norms.NonFiniteError from None
-
-
-def _skip_bf16(optimizer: Any, step: Function) -> None:
-    optimizer.clear_hp_grads()
+    repair = Repair("an optimizer step", "non-finite gradients", "skipped on every rank", detail=detail)
+    # The engine reads the flag too, and then leaves the schedule where it is.
+    return Plan([repair], commit=lambda: setattr(optimizer, "overflow", True))

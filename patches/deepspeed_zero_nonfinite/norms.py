@@ -6,7 +6,7 @@ So a rank whose gradients are infinite sends NaN, and a sum of NaN then means th
 
 from __future__ import annotations
 
-import contextlib
+import functools
 import math
 import threading
 from collections.abc import Iterable, Iterator
@@ -15,10 +15,14 @@ from typing import Any
 
 import torch
 
-from dtype_autofix.wrapping import Change, Function, ModuleView, Wrap
+from dtype_autofix.core.engine import Change
+from dtype_autofix.intercept.calls import Call, Plan
+from dtype_autofix.intercept.guard import Refusal
+from dtype_autofix.intercept.rules import before, on_refusal
+from dtype_autofix.intercept.views import View
 
 
-class NonFiniteError(Exception):
+class NonFiniteError(Refusal):
     """Leaves `step` before it has changed anything, at the same point on every rank."""
 
 
@@ -32,62 +36,52 @@ class _Step(threading.local):
 _step = _Step()
 
 
-@contextlib.contextmanager
-def watching() -> Iterator[None]:
-    _step.is_watched, _step.overflowed = True, False
-    try:
-        yield
-    finally:
-        _step.is_watched = False
+def watch(is_watched: bool) -> None:
+    _step.is_watched, _step.overflowed = is_watched, False
 
 
 def changes(module: ModuleType, optimizer: type) -> Iterator[Change]:
-    yield Wrap(module, "dist", _Communication)
-    yield Wrap(optimizer, "get_grad_norm_direct", _wrap_group_norm)
-    yield Wrap(optimizer, "complete_grad_norm_calculation_for_cpu_offload", _wrap_group_norm)
+    communication = View(module, "dist", "all_reduce")
+    yield from before(communication, {"all_reduce": "tensor"}, _send_nan_for_infinite_gradients, _is_summing_a_norm)
+    yield communication
+    for name in "get_grad_norm_direct", "complete_grad_norm_calculation_for_cpu_offload":
+        yield from before(optimizer, name, _watch_group_norm, when=lambda *_, **__: _step.is_watched)
     if hasattr(optimizer, "scaled_global_norm"):
-        yield Wrap(optimizer, "scaled_global_norm", _wrap_global_norm)
+        yield from on_refusal(optimizer, "scaled_global_norm", _refuse_overflowed_norm)
 
 
-class _Communication(ModuleView):
-    def all_reduce(self, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-        if _step.local_values is not None:
-            is_own_share, _step.total = _step.total is None, tensor
-            if is_own_share and tensor.isinf().any() and not all(part.isfinite().all() for part in _step.local_values):
-                tensor.fill_(math.nan)
-        return self.__wrapped__.all_reduce(tensor, *args, **kwargs)
+def _is_summing_a_norm(*args: Any, **kwargs: Any) -> bool:
+    return _step.local_values is not None
 
 
-def _wrap_group_norm(original: Function) -> Function:
-    is_offloaded = "offload" in original.__name__
-
-    def group_norm(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if not _step.is_watched:
-            return original(self, *args, **kwargs)
-        # An offloaded optimizer has each parameter's norm by now, in float64, where a finite gradient's is finite.
-        _step.local_values = self.norm_for_param_grads.values() if is_offloaded else args[0]
-        _step.total = None
-        try:
-            norm = original(self, *args, **kwargs)
-        finally:
-            _step.local_values = None
-        total = 0.0 if _step.total is None else float(_step.total)
-        _step.overflowed |= math.isinf(total)
-        # Some releases turn an overflowed norm into NaN, which clipping then spreads to the weights.
-        if math.isnan(total) or (math.isinf(total) and math.isnan(norm) and self.clip_grad > 0):
-            raise NonFiniteError
-        return norm
-
-    return group_norm
+def _send_nan_for_infinite_gradients(call: Call) -> None:
+    is_own_share, _step.total = _step.total is None, call.get("tensor")
+    if (
+        is_own_share
+        and _step.total.isinf().any()
+        and not all(part.isfinite().all() for part in _step.local_values or ())
+    ):
+        _step.total.fill_(math.nan)
 
 
-def _wrap_global_norm(original: Function) -> Function:
-    def scaled_global_norm(self: Any, *args: Any, **kwargs: Any) -> Any:
-        try:
-            return original(self, *args, **kwargs)
-        except RuntimeError:
-            if _step.is_watched and _step.overflowed:  # "Got Long", from finite gradients whose norm overflowed.
-                raise NonFiniteError from None
-            raise
+def _watch_group_norm(call: Call) -> Plan:
+    optimizer, is_offloaded = call.args[0], "offload" in call.function.__name__
+    # An offloaded optimizer has each parameter's norm by now, in float64, where a finite gradient's is finite.
+    _step.local_values = optimizer.norm_for_param_grads.values() if is_offloaded else call.get("gradients")
+    _step.total = None
+    return Plan(cleanup=lambda: setattr(_step, "local_values", None), finish=functools.partial(_checked, optimizer))
 
-    return scaled_global_norm
+
+def _checked(optimizer: Any, norm: Any) -> Any:
+    total = 0.0 if _step.total is None else float(_step.total)
+    _step.overflowed |= math.isinf(total)
+    # Some releases turn an overflowed norm into NaN, which clipping then spreads to the weights.
+    if math.isnan(total) or (math.isinf(total) and math.isnan(norm) and optimizer.clip_grad > 0):
+        raise NonFiniteError
+    return norm
+
+
+def _refuse_overflowed_norm(call: Call) -> None:
+    """The error is "Got Long", from finite gradients whose norm overflowed."""
+    if _step.is_watched and _step.overflowed:
+        raise NonFiniteError

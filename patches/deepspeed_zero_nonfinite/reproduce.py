@@ -5,7 +5,7 @@ import sys
 import tempfile
 from typing import Any
 
-from dtype_autofix import gates
+from dtype_autofix.core import gates
 
 # Older releases run on the CPU only with Intel's extensions, so their CUDA accelerator is pointed at the CPU.
 has_cpu_accelerator = gates.in_range(gates.installed_version("deepspeed") or "", ">=0.14")

@@ -1,4 +1,4 @@
-from dtype_autofix.registry import Advice, Patch
+from dtype_autofix.core.registry import Advice, Patch
 
 PATCH = Patch(
     summary="Makes float16 weights float32 where the optimizer's epsilon underflows.",

@@ -3,18 +3,11 @@
 from __future__ import annotations
 
 from types import ModuleType
-from typing import Any
 
-from dtype_autofix.tensors import epsilon, master_weights
-from dtype_autofix.wrapping import Change
-
-from . import PATCH
+from dtype_autofix.core.engine import Change
+from dtype_autofix.intercept import dispatch
+from dtype_autofix.numerics import epsilon, master_weights
 
 
 def changes(module: ModuleType) -> list[Change]:
-    return [epsilon.AtFirstStep("repair", _upcast), master_weights.keep_loaded_state()]
-
-
-def _upcast(optimizer: Any, weights: list[Any]) -> None:
-    if master_weights.obstacle(optimizer, weights) is None:
-        master_weights.upcast(PATCH.id, optimizer, weights)
+    return [*epsilon.at_first_step(dispatch.BEFORE, master_weights.plan), *master_weights.keep_loaded_state()]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import inspect
 import sys
 import weakref
@@ -12,49 +13,58 @@ from typing import Any
 import torch
 from torch import nn
 
-from dtype_autofix import notices
-from dtype_autofix.wrapping import Change, Function, Wrap
+from dtype_autofix.core.engine import Change
+from dtype_autofix.core.events import Repair, dtype_name
+from dtype_autofix.intercept import guard
+from dtype_autofix.intercept.calls import Call, Decline, Plan
+from dtype_autofix.intercept.rules import before
 
 from . import PATCH, layout
 
 # The storage dtype of each flat parameter that holds packed bytes, by its handle.
 _storage: weakref.WeakKeyDictionary[Any, torch.dtype] = weakref.WeakKeyDictionary()
+_ARGUMENTS = ["device_id", "param_init_fn", "sync_module_states"]
 
 
 def changes(module: ModuleType) -> list[Change]:
+    names = list(inspect.signature(module._init_param_handle_from_module).parameters)
+    if names[2:] != _ARGUMENTS:
+        raise TypeError(f"_init_param_handle_from_module takes {names}")
     handle = sys.modules["torch.distributed.fsdp._init_utils"].FlatParamHandle
+    # Before the call, since two of the faults raise nothing, and a unit that has failed cannot be set up again.
     return [
-        Wrap(module, "_init_param_handle_from_module", _wrap_flattening),
-        Wrap(handle, "init_flat_param_attributes", _wrap_first_forward),
+        *before(
+            module, "_init_param_handle_from_module", _lay_out, when=lambda *_, **__: "bitsandbytes" in sys.modules
+        ),
+        *before(handle, "init_flat_param_attributes", _warn_of_late_cast, when=_storage.__contains__),
     ]
 
 
-def _wrap_flattening(original: Function) -> Function:
-    names = list(inspect.signature(original).parameters)
-    if names[2:] != ["device_id", "param_init_fn", "sync_module_states"]:
-        raise TypeError(f"_init_param_handle_from_module takes {names}")
+def _lay_out(call: Call) -> Plan | None:
+    state, module = (call.get(name) for name in call.names[:2])
+    unit = _unit(state, module)
+    if not unit.is_quantized:
+        return None
+    if not unit.has_fault:
+        return Plan(finish=functools.partial(_note_storage, state))
+    try:
+        plan = layout.plan(unit)
+    except Decline as reason:
+        if unit.flattens:
+            guard.warn_of(PATCH.id, f"casts will corrupt the packed 4-bit weights, and {reason}")
+        raise
+    layer, dtype = next(iter(plan.storage.items()))
+    subject = "packed 4-bit weights" + (", kept apart from weights that get cast" if plan.own_units else "")
+    return Plan(
+        [Repair(subject, layer.weight.dtype, f"the same bytes as {dtype_name(dtype)}")],
+        commit=functools.partial(_carry_out, plan, state, module, {name: call.get(name) for name in _ARGUMENTS}),
+        finish=None if plan.own_units >= plan.storage.keys() else functools.partial(_note_storage, state),
+    )
 
-    def flatten(state: Any, module: nn.Module, device_id: Any, param_init_fn: Any, sync_module_states: bool) -> Any:
-        arguments = {"device_id": device_id, "param_init_fn": param_init_fn, "sync_module_states": sync_module_states}
-        unit = _unit(state, module) if "bitsandbytes" in sys.modules else None
-        if unit is None or not unit.is_quantized:
-            return original(state, module, **arguments)
-        if unit.has_fault:
-            try:
-                plan = layout.plan(unit)
-            except layout.NoSafeLayoutError as reason:
-                if unit.flattens:
-                    notices.warning_of(PATCH.id, f"casts will corrupt the packed 4-bit weights, and {reason}")
-                with notices.left_alone(PATCH.id, str(reason)):
-                    return original(state, module, **arguments)
-            _carry_out(plan, state, module, arguments)
-        holds_packed_bytes = _unit(state, module).is_quantized
-        result = original(state, module, **arguments)
-        if holds_packed_bytes:
-            _storage[state._handle] = state._handle.flat_param.dtype
-        return result
 
-    return flatten
+def _note_storage(state: Any, result: Any) -> Any:
+    _storage[state._handle] = state._handle.flat_param.dtype
+    return result
 
 
 def _unit(state: Any, module: nn.Module) -> layout.Unit:
@@ -70,9 +80,6 @@ def _unit(state: Any, module: nn.Module) -> layout.Unit:
 
 
 def _carry_out(plan: layout.Plan, state: Any, module: nn.Module, arguments: dict[str, Any]) -> None:
-    layer, dtype = next(iter(plan.storage.items()))
-    subject = "packed 4-bit weights" + (", kept apart from weights that get cast" if plan.own_units else "")
-    notices.repairing(PATCH.id, subject, layer.weight.dtype, f"the same bytes as {notices.dtype_name(dtype)}")
     for layer, dtype in plan.storage.items():
         weight = layer.weight
         weight.data = weight.data.reshape(-1).view(torch.uint8).clone().view(dtype).unsqueeze(1)
@@ -107,15 +114,12 @@ def _own_unit(child: nn.Module, state: Any, precision: Any, arguments: dict[str,
     )
 
 
-def _wrap_first_forward(original: Function) -> Function:
-    def init_flat_param_attributes(self: Any) -> Any:
-        if _storage.pop(self, self.flat_param.dtype) is not self.flat_param.dtype:
-            _storage.clear()  # The other units were cast by the same line.
-            notices.warning_of(
-                PATCH.id,
-                "packed 4-bit weights were cast after FSDP flattened them, which corrupts them. Give the trainable "
-                "weights units of their own, and cast only those.",
-            )
-        return original(self)
-
-    return init_flat_param_attributes
+def _warn_of_late_cast(call: Call) -> None:
+    handle = call.args[0]
+    if _storage.pop(handle) is not handle.flat_param.dtype:
+        _storage.clear()  # The other units were cast by the same line.
+        guard.warn_of(
+            PATCH.id,
+            "packed 4-bit weights were cast after FSDP flattened them, which corrupts them. Give the trainable "
+            "weights units of their own, and cast only those.",
+        )

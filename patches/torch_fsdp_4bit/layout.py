@@ -12,9 +12,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import nn
 
-
-class NoSafeLayoutError(Exception):
-    """Its message says what to do."""
+from dtype_autofix.intercept.calls import Decline
 
 
 def _is_a(weight: nn.Parameter, class_name: str) -> bool:
@@ -88,7 +86,7 @@ class Plan:
 
 def plan(unit: Unit) -> Plan:
     if any(_is_a(weight, "Int8Params") for weight in unit.weights):
-        raise NoSafeLayoutError("FSDP1 cannot shard 8-bit weights. Load in 4 bits, or list them in ignored_states.")
+        raise Decline("FSDP1 cannot shard 8-bit weights. Load in 4 bits, or list them in ignored_states.")
     owners = unit.weights_by_owner
     layers = [owner for owner, weights in owners.items() if any(map(_is_packed, weights))]
     result, dtype = Plan(), _frozen_dtype(unit, layers[0])
@@ -102,7 +100,7 @@ def plan(unit: Unit) -> Plan:
             else:
                 staying += weights
     if not unit.can_flatten(staying):
-        raise NoSafeLayoutError(
+        raise Decline(
             "weights beside the 4-bit ones differ in dtype or in requires_grad, and have no layer of their own to "
             "wrap. Give them one dtype, and set use_orig_params=True."
         )
@@ -146,21 +144,19 @@ def _can_stand_alone(unit: Unit, owner: nn.Module) -> bool:
 def _check_layer(unit: Unit, layer: nn.Module, biases: list[nn.Parameter], storage: torch.dtype) -> None:
     weight = layer.weight
     if not hasattr(layer, "quant_storage"):
-        raise NoSafeLayoutError("this bitsandbytes reads 4-bit weights only as uint8. Upgrade it to 0.43 or later.")
+        raise Decline("this bitsandbytes reads 4-bit weights only as uint8. Upgrade it to 0.43 or later.")
     if weight.is_meta or weight.quant_state is None or weight.shape[1:] != (1,):
-        raise NoSafeLayoutError(
+        raise Decline(
             "the 4-bit weights are not packed yet, or are packed for CPU inference. Move the model to its device on "
             "every rank, and wrap it before its first forward."
         )
     size = weight.numel() * weight.element_size()
     if size % (torch.finfo(storage).bits // 8):
-        raise NoSafeLayoutError(
+        raise Decline(
             f"a layer's {size} packed bytes do not divide into {storage} values. Leave that layer unquantized "
             "(llm_int8_skip_modules), or list its weight in ignored_states."
         )
     if not unit.mixes_frozen_and_trainable and any(bias.requires_grad for bias in biases):
-        raise NoSafeLayoutError("a 4-bit layer has a trainable bias. Freeze it, or set use_orig_params=True.")
+        raise Decline("a 4-bit layer has a trainable bias. Freeze it, or set use_orig_params=True.")
     if unit.would_upcast(biases, storage):
-        raise NoSafeLayoutError(
-            "a 4-bit layer has a trainable bias, which accelerate casts. Freeze it, or make it float32."
-        )
+        raise Decline("a 4-bit layer has a trainable bias, which accelerate casts. Freeze it, or make it float32.")

@@ -1,51 +1,57 @@
-"""Makes half-precision trainable weights float32 when a GradScaler is about to refuse their gradients."""
+"""Makes half-precision trainable weights float32 when a GradScaler has refused their gradients."""
 
 from __future__ import annotations
 
+import itertools
 from types import ModuleType
 from typing import Any
 
 import torch
 
-from dtype_autofix import notices
-from dtype_autofix.tensors import casting, master_weights, probing
-from dtype_autofix.wrapping import Change, Function, Wrap
-
-from . import PATCH
+from dtype_autofix.core.engine import Change
+from dtype_autofix.intercept.calls import Call, Plan
+from dtype_autofix.intercept.rules import on_refusal
+from dtype_autofix.numerics import casting, master_weights
 
 
 def changes(module: ModuleType) -> list[Change]:
     scaler = getattr(torch.amp, "GradScaler", torch.cuda.amp.GradScaler)
-    return [Wrap(scaler, "unscale_", _wrap), master_weights.keep_loaded_state()]
+    return [*on_refusal(scaler, "unscale_", _make_weights_float32), *master_weights.keep_loaded_state()]
 
 
-def _wrap(original: Function) -> Function:
-    def unscale_(self: Any, optimizer: Any) -> Any:
-        weights = master_weights.trainable(optimizer, casting.HALVES) if self.is_enabled() else []
-        weights = [weight for weight in weights if is_refused(weight.dtype, weight.device)]
-        # Whoever replaced _unscale_grads_ has rules of their own, and their program runs as it is.
-        is_stock = getattr(self._unscale_grads_, "__module__", "").startswith(("torch.amp.", "torch.cuda.amp."))
-        if not is_stock or not any(weight.grad is not None for weight in weights):
-            return original(self, optimizer)
-        inner = optimizer
-        while hasattr(inner, "optimizer"):  # accelerate and Lightning hand over a wrapper.
-            inner = inner.optimizer
-        if reason := master_weights.obstacle(inner, weights):
-            with notices.left_alone(PATCH.id, reason):
-                return original(self, optimizer)
-        master_weights.upcast(PATCH.id, inner, weights)
-        return original(self, optimizer)
+def _make_weights_float32(call: Call) -> Plan | None:
+    scaler, optimizer = call.get("self"), call.get("optimizer")
+    # The scaler also raises when it is used out of turn. These two errors are the ones about a dtype.
+    is_early = "unscale FP16" in str(call.outcome)
+    if not is_early and "BFloat16" not in str(call.outcome):
+        return None
+    weights = [weight for weight in master_weights.trainable(optimizer, casting.HALVES) if is_refused(weight)]
+    if not weights:
+        return None
+    unscaled = [] if is_early else _unscaled_before_the_refusal(optimizer)
+    while hasattr(optimizer, "optimizer"):  # accelerate and Lightning hand over a wrapper.
+        optimizer = optimizer.optimizer
+    plan, scale = master_weights.plan(optimizer, weights), scaler.get_scale()
 
-    return unscale_
+    def commit() -> None:
+        assert plan.commit is not None
+        plan.commit()
+        for weight in unscaled:
+            weight.grad.mul_(scale)
+
+    return plan._replace(commit=commit)
 
 
-def is_refused(dtype: torch.dtype, device: torch.device) -> bool:
-    return dtype is torch.float16 or not _can_unscale(device, dtype)
-
-
-@probing.probe
-def _can_unscale(device: torch.device, dtype: torch.dtype) -> bool:
+def is_refused(weight: torch.Tensor) -> bool:
     """There is a bfloat16 kernel for the CPU, and none for CUDA."""
-    found_inf, scale = torch.zeros((), dtype=torch.float32, device=device), torch.ones((), device=device).float()
-    gradient = torch.ones(2, dtype=dtype, device=device)
-    return probing.runs(torch._amp_foreach_non_finite_check_and_unscale_, [gradient], found_inf, scale)
+    return weight.dtype is torch.float16 or (weight.dtype is torch.bfloat16 and not weight.is_cpu)
+
+
+def _unscaled_before_the_refusal(optimizer: Any) -> list[torch.Tensor]:
+    """The scaler takes the gradients by device and then by dtype, as it first meets each, until the kernel refuses."""
+    batches: dict[Any, dict[Any, list[torch.Tensor]]] = {}
+    for weight in (weight for group in optimizer.param_groups for weight in group["params"]):
+        if weight.grad is not None:
+            batches.setdefault(weight.device, {}).setdefault(weight.dtype, []).append(weight)
+    in_order = (weight for by_dtype in batches.values() for batch in by_dtype.values() for weight in batch)
+    return list(itertools.takewhile(lambda weight: not is_refused(weight), in_order))

@@ -1,5 +1,5 @@
-from dtype_autofix.registry import Advice, Patch
-from dtype_autofix.wordings import FLOAT, INTEGER
+from dtype_autofix.core.registry import Advice, Patch
+from dtype_autofix.core.wordings import FLOAT, INTEGER
 
 PATCH = Patch(
     summary="Casts the source of an indexed write to the destination's float dtype.",

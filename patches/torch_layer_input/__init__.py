@@ -1,11 +1,11 @@
-from dtype_autofix.registry import Advice, Patch
-from dtype_autofix.wordings import FLOATS_DIFFER
+from dtype_autofix.core.registry import Advice, Patch
+from dtype_autofix.core.wordings import FLOATS_DIFFER
 
 PATCH = Patch(
     summary="Casts a float input to the dtype of its Linear, convolution or norm.",
     affected={"torch": ">=2.0"},
     tested={"torch": "2.16.0"},
-    targets=("torch", "transformers.pytorch_utils"),
+    targets=("torch",),
     fails_with="must have the same dtype",
     advice=Advice(
         __name__,

@@ -1,5 +1,5 @@
-from dtype_autofix.registry import Advice, Patch
-from dtype_autofix.wordings import FLOAT, FLOATS_DIFFER, INTEGER
+from dtype_autofix.core.registry import Advice, Patch
+from dtype_autofix.core.wordings import FLOAT, FLOATS_DIFFER, INTEGER
 
 PATCH = Patch(
     summary="Gives a loss its labels and class weights in dtypes that it accepts.",

@@ -1,101 +1,124 @@
-"""Gives a loss its labels and weights in dtypes that it accepts. The module forms call these functions too."""
+"""Gives a loss its labels and weights in dtypes that it accepts. Its function and its module call the same builtin."""
 
 from __future__ import annotations
 
-import functools
-import inspect
-from collections.abc import Iterator
+import sys
 from types import ModuleType
-from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from dtype_autofix import callsites, notices
-from dtype_autofix.tensors import casting, tracing
-from dtype_autofix.tensors.calls import Call
-from dtype_autofix.wrapping import Change, Function, Wrap, passing_for
+from dtype_autofix.core.engine import Change
+from dtype_autofix.core.events import Repair
+from dtype_autofix.intercept import tracing
+from dtype_autofix.intercept.calls import Call, Plan
+from dtype_autofix.intercept.rules import on_refusal
+from dtype_autofix.numerics import casting
 
-from . import PATCH, rules
+from . import backward, targets
 
-ID = PATCH.id
-
-
-def changes(module: ModuleType) -> Iterator[Change]:
-    for loss in rules.LOSSES:
-        yield Wrap(F, loss, functools.partial(_wrap, loss))
-
-
-def _wrap(loss: str, original: Function) -> Function:
-    names = tuple(inspect.signature(original).parameters)
-    operands = tuple(name for name in names if name in rules.OPERANDS)
-    examine = tracing.no_frame_of_its_own(_examine, host=original)
-    plain, long, takes_ids = Tensor, torch.int64, loss in rules.CLASS_IDS
-
-    def compute(*args: Any, **kwargs: Any) -> Any:
-        if len(args) == 2 and kwargs.get("weight") is None and kwargs.get("pos_weight") is None:
-            input, target = args
-            if (type(input) is plain and type(target) is plain) and (
-                target.dtype is long and target.dim() < input.dim() if takes_ids else target.dtype is input.dtype
-            ):
-                return original(*args, **kwargs)
-        call = examine(loss, names, operands, args, kwargs)
-        return original(*args, **kwargs) if call is None else call.run(original)
-
-    return passing_for(original, compute)
+_LOSSES = {
+    "_C._nn.cross_entropy_loss": "input target weight",
+    "_C._nn.nll_loss_nd": "input target weight",
+    "_C._nn.multi_margin_loss": "input target p margin weight",
+    "_C._nn.binary_cross_entropy": "input target weight",
+    "binary_cross_entropy_with_logits": "input target weight pos_weight",
+    "_C._nn.mse_loss": "input target",
+    "_C._nn.l1_loss": "input target",
+    "_C._nn.smooth_l1_loss": "input target",
+    "_C._nn.huber_loss": "input target",
+    "_C._nn.soft_margin_loss": "input target",
+    "kl_div": "input target reduction",
+}
+_OPERANDS = ("input", "target", "weight", "pos_weight")
+_NEED_FLOAT_TARGETS = ("cross_entropy_loss", "binary_cross_entropy", "binary_cross_entropy_with_logits", "kl_div")
 
 
-def _examine(
-    loss: str, names: tuple[str, ...], operands: tuple[str, ...], args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> Call | None:
-    call = Call(names, args, kwargs)
-    present = [name for name in operands if call.get(name) is not None]
-    tensors = [call.get(name) for name in present]
-    for tensor in tensors:
-        if not casting.is_plain(tensor):
-            return None
-    if "input" not in present or "target" not in present or not casting.is_float(call.get("input")):
+def changes(module: ModuleType) -> list[Change]:
+    return [
+        # Only as much is cast as a person would cast: where mended integers are enough, half logits stay half.
+        *on_refusal(torch, _LOSSES, _mend_floats, _floats_will_be_refused),
+        *on_refusal(torch, _LOSSES, _mend_integers, _integers_will_be_refused),
+        *on_refusal(torch, {"Tensor.__rsub__": "target one"}, _mend_multi_label_target),
+        *backward.changes(),
+    ]
+
+
+def _operands(call: Call) -> dict[str, Tensor]:
+    """Empty for a call that is not this patch's business."""
+    operands = {name: value for name in _OPERANDS if (value := call.get(name)) is not None}
+    is_plain = "target" in operands and all(map(casting.is_plain, operands.values()))
+    return operands if is_plain and casting.is_float(call.get("input")) else {}
+
+
+def _quantities(call: Call) -> dict[str, Tensor]:
+    operands = _operands(call)
+    if operands and targets.are_class_ids(call):
+        del operands["target"]
+    return operands
+
+
+def _real_dtype(call: Call) -> torch.dtype:
+    return torch.promote_types(call.get("input").dtype, torch.float32)
+
+
+def _mend_floats(call: Call) -> Plan | None:
+    operands = _quantities(call)
+    # With one float dtype throughout, the fault is a missing kernel.
+    if not all(map(casting.is_float, operands.values())) or len({each.dtype for each in operands.values()}) < 2:
         return None
-    description: list[Any] = []
-    for name, tensor in zip(present, tensors):
-        description += [name, tensor.dtype, tensor.dim(), tensor.requires_grad and torch.is_grad_enabled()]
-    plan = rules.plan(tensors[0].device, loss, *description)
-    if plan:
-        _mend(call, loss, present, plan[0], plan[1:])
-        return call
-    return None
+    dtype = _real_dtype(call)
+    odd = {name: operand for name, operand in operands.items() if operand.dtype is not dtype}
+    repairs = [casting.repair_of(f"a loss's {name}", operand.dtype, dtype) for name, operand in odd.items()]
+    return Plan(repairs, call=call.replace(**{name: casting.cast(operand, dtype) for name, operand in odd.items()}))
 
 
-def _mend(call: Call, loss: str, names: list[str], same_forward: bool, dtypes: tuple[torch.dtype, ...]) -> None:
-    target, doubt = rules.checked_target(loss, call.get("input"), call.get("target"))
-    if target is None:
-        call.refuse(ID, doubt)
-        return
-    call.set("target", target)
-    changed = [(name, dtype) for name, dtype in zip(names, dtypes) if call.get(name).dtype is not dtype]
-    mended = [casting.cast(call.get(name), dtype) for name, dtype in changed]
-    for tensor in mended:
-        if tensor is None:
-            call.refuse(ID, casting.TOO_LARGE)
-            return
-    for (name, dtype), tensor in zip(changed, mended):
-        found = call.get(name).dtype
-        repair = (ID, "a loss's " + name, found, dtype, casting.loses_precision(found, dtype))
-        call.set(name, tensor)
-        if same_forward and not tracing.values_are_hidden(call.get("input")) and call.get("input").requires_grad:
-            call.set("input", _announcing_in_backward(call.get("input"), repair))
+def _mend_integers(call: Call) -> Plan | None:
+    repairs, mended = [], {}
+    for name, operand in _operands(call).items():
+        if operand.dtype not in (*casting.INTEGERS, torch.bool):
+            continue
+        if name == "target" and targets.are_class_ids(call):
+            dtype, lossy = torch.int64, False
         else:
-            notices.repairing(*repair)
+            dtype, checked = _real_dtype(call), targets.checked(call) if name == "target" else None
+            operand, lossy = (operand, casting.rounds_integers(operand, dtype)) if checked is None else (checked, False)
+        if operand.dtype is not dtype:
+            repairs.append(Repair(f"a loss's {name}", operand.dtype, dtype, lossy))
+            mended[name] = operand.to(dtype)
+    return Plan(repairs, call=call.replace(**mended)) if mended else None
 
 
-def _announcing_in_backward(tensor: Tensor, repair: tuple[Any, ...]) -> Tensor:
-    """Some losses fail only in backward. A program that never calls it meets no fault, and hears nothing."""
-    site = callsites.innermost()
+def _floats_will_be_refused(call: Call) -> bool:
+    if not _operands(call) or not tracing.keeps_torchs_kernels():
+        return False
+    is_binary = call.function.__name__ == "binary_cross_entropy"
+    other = call.get("target" if is_binary else "weight")
+    wants_one_dtype = is_binary or targets.are_class_ids(call)
+    return wants_one_dtype and other is not None and casting.is_sure_to_be_refused(call.get("input"), other)
 
-    def announce(gradient: Tensor) -> None:
-        notices.repairing(*repair, site)  # type: ignore[call-arg]
 
-    view = tensor.view_as(tensor)
-    view.register_hook(announce)
-    return view
+def _integers_will_be_refused(call: Call) -> bool:
+    if not _operands(call) or not tracing.keeps_torchs_kernels():
+        return False
+    loss, target, weight = call.function.__name__, call.get("target"), call.get("weight")
+    if not targets.are_class_ids(call):
+        return not target.is_floating_point() if loss in _NEED_FLOAT_TARGETS else (loss, target.dtype) == _BOOL_L1
+    takes_bytes = target.dim() < 2 and loss != "multi_margin_loss"
+    has_integer_weight = weight is not None and not weight.is_floating_point()
+    return has_integer_weight or target.dtype not in (torch.int64, torch.uint8 if takes_bytes else None)
+
+
+_BOOL_L1 = ("l1_loss", torch.bool)
+
+
+def _mend_multi_label_target(call: Call) -> Plan | None:
+    """multilabel_soft_margin_loss is written in Python, and its `1 - target` is what refuses bool."""
+    target, frame = call.get("target"), sys._getframe(1)
+    while frame.f_back is not None and str(frame.f_globals.get("__name__")).startswith("dtype_autofix."):
+        frame = frame.f_back
+    if frame.f_code.co_name != "multilabel_soft_margin_loss" or not casting.is_plain(target):
+        return None
+    if target.dtype is not torch.bool:
+        return None
+    return Plan([Repair("a loss's target", torch.bool, torch.float32)], call=call.replace(target=target.float()))

@@ -1,4 +1,4 @@
-from dtype_autofix.registry import Advice, Patch
+from dtype_autofix.core.registry import Advice, Patch
 
 PATCH = Patch(
     summary="Reads 1 - bool_mask as ~bool_mask, and 0/1 integer masks as bool.",

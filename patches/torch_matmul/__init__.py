@@ -1,5 +1,5 @@
-from dtype_autofix.registry import Advice, Patch
-from dtype_autofix.wordings import FLOATS_DIFFER
+from dtype_autofix.core.registry import Advice, Patch
+from dtype_autofix.core.wordings import FLOATS_DIFFER
 
 PATCH = Patch(
     summary="Promotes the operands of matmul, @, bmm and einsum to the wider float.",

@@ -9,43 +9,40 @@ from typing import Any
 
 import torch
 
-from dtype_autofix import notices
-from dtype_autofix.tensors import casting, operators
-from dtype_autofix.tensors.calls import Call
-from dtype_autofix.wrapping import Change
-
-from . import PATCH
+from dtype_autofix.core.engine import Change
+from dtype_autofix.core.events import Repair
+from dtype_autofix.intercept.calls import Call, Decline, Plan
+from dtype_autofix.intercept.rules import on_refusal
+from dtype_autofix.numerics import casting
 
 _PRODUCTS = ("matmul", "mm", "bmm", "mv", "dot", "inner", "addmm", "baddbmm")
 
 
-def changes(module: ModuleType) -> Iterator[Change]:
-    paths = [*_PRODUCTS, *(f"Tensor.{name}" for name in _PRODUCTS), "Tensor.__matmul__", "einsum", "tensordot"]
-    return operators.retrying(_promote, dict.fromkeys(paths, ()))
+def changes(module: ModuleType) -> list[Change]:
+    paths = [*_PRODUCTS, *(f"Tensor.{name}" for name in _PRODUCTS), "Tensor.__matmul__", "_VF.einsum", "_VF.tensordot"]
+    return [*on_refusal(torch, dict.fromkeys(paths, ""), _promote)]
 
 
-def _promote(call: Call) -> bool:
+def _promote(call: Call) -> Plan | None:
     tensors = list(_tensors([*call.args, *call.kwargs.values()]))
     if call.kwargs.get("out") is not None or not all(casting.is_float(tensor) for tensor in tensors):
-        return False
+        return None
     dtypes = {tensor.dtype for tensor in tensors}
     if len(dtypes) < 2:
-        return False
+        return None
     if dtypes == set(casting.HALVES):
-        call.refuse(PATCH.id, "float16 meets bfloat16, and neither is the wider.")
-        return False
+        raise Decline("float16 meets bfloat16, and neither is the wider.")
     widest = functools.reduce(torch.promote_types, dtypes)
     narrowest = next(dtype for dtype in casting.FLOATS if dtype in dtypes)
-    notices.repairing(PATCH.id, "an operand of a matrix product", narrowest, widest)
-    call.args = _promoted(call.args, widest)
-    call.kwargs = dict(zip(call.kwargs, _promoted(list(call.kwargs.values()), widest)))
-    return True
+    kwargs = {name: _promoted(value, widest) for name, value in call.kwargs.items()}
+    mended = call._replace(args=tuple(_promoted(call.args, widest)), kwargs=kwargs)
+    return Plan([Repair("an operand of a matrix product", narrowest, widest)], call=mended)
 
 
 def _tensors(value: Any) -> Iterator[torch.Tensor]:
     if isinstance(value, torch.Tensor):
         yield value
-    elif isinstance(value, (list, tuple)):  # einsum also takes its operands as one list.
+    elif isinstance(value, (list, tuple)):  # einsum takes its operands as one list.
         for item in value:
             yield from _tensors(item)
 

@@ -2,84 +2,77 @@
 
 from __future__ import annotations
 
-import math
 from types import ModuleType
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from dtype_autofix import notices
-from dtype_autofix.tensors import attention, casting, tracing
-from dtype_autofix.tensors.calls import Call
-from dtype_autofix.wrapping import Change
+from dtype_autofix.core.engine import Change
+from dtype_autofix.core.events import Repair
+from dtype_autofix.intercept.calls import Call, Plan
+from dtype_autofix.intercept.rules import before, on_refusal
+from dtype_autofix.numerics import attention, casting
 
-from . import PATCH, backends
-
-ID = PATCH.id
-_DOUBTFUL = "attn_mask dtype is integer, and its values are neither 0 and 1 (1 attends) nor additive (0 and below)."
-_HAS_SAFE_SOFTMAX = tracing.RELEASE >= (2, 5)
+from . import hidden_rows, kernels, masks
 
 
 def changes(module: ModuleType) -> list[Change]:
-    return attention.intercept("mask", mend_mask)
+    return [
+        *on_refusal(torch, attention.TABLE, _mend_refused_mask, _will_be_refused),
+        *before(torch, attention.TABLE, _mend_misread_mask, when=_may_be_misread),
+    ]
 
 
-def mend_mask(call: Call) -> None:
-    mask, query = call.get("attn_mask"), call.get("query")
-    if mask is None:
-        return
-    device_type = query.device.type
-    dtype = attention.seen_by_kernel(query.dtype, device_type)
-    for name in attention.OPERANDS:
-        if attention.seen_by_kernel(call.get(name).dtype, device_type) is not dtype:
-            return
-    seen = attention.seen_by_kernel(mask.dtype, device_type)
-    if seen in casting.INTEGERS:
-        _mend_integers(call, mask, dtype)
-    elif seen is torch.bool or seen is dtype:
-        if query.requires_grad and torch.is_grad_enabled() and mask.dtype is seen:
-            backends.mend_hidden_rows(call, dtype)
-    elif seen in casting.FLOATS and (seen is not torch.float32 or backends.misreads_float32(call, dtype)):
-        _mend_floats(call, mask, dtype)
+def _dtypes(call: Call) -> tuple[Any, Any]:
+    """The operands' dtype and the mask's, as the kernel gets them. Both are None while the operands disagree."""
+    if call.get("attn_mask") is None or not attention.is_plain_call(call):
+        return None, None
+    dtype, *others = {attention.seen_by_kernel(call.get(name)) for name in attention.OPERANDS}
+    return (None, None) if others else (dtype, attention.seen_by_kernel(call.get("attn_mask")))
 
 
-def _mend_integers(call: Call, mask: Tensor, dtype: torch.dtype) -> None:
-    if mask.numel() == 0:
-        return
-    lowest, highest = mask.min(), mask.max()
-    ones_attend = (lowest >= 0) & (highest == 1)
-    checked = tracing.provided(ones_attend | ((lowest < 0) & (highest <= 0)), mask, _DOUBTFUL)
-    if checked is None:
-        call.refuse(ID, _DOUBTFUL)
-        return
-    # Both readings in one expression, so that a graph can choose as it runs.
-    additive = checked.to(dtype).clamp(min=torch.finfo(dtype).min)
-    hidden = -math.inf if _infinity_is_safe(mask) else torch.finfo(dtype).min
-    mended = torch.where(ones_attend, torch.zeros_like(additive).masked_fill(mask == 0, hidden), additive)
-    # An additive value such as -10000 has no exact half-precision form.
-    lossy = dtype in casting.HALVES and not tracing.values_are_hidden(mask) and lowest.item() < -256
-    _use(call, mended, lossy)
+def _mend_refused_mask(call: Call) -> Plan | None:
+    dtype, mask_dtype = _dtypes(call)
+    if mask_dtype is dtype or mask_dtype not in (*casting.INTEGERS, *casting.FLOATS):
+        return None
+    if mask_dtype is torch.float32 and not kernels.refuses_float32(call, dtype):
+        return None
+    return _cast_mask(call, dtype)
 
 
-def _mend_floats(call: Call, mask: Tensor, dtype: torch.dtype) -> None:
-    mended = mask.to(dtype)
-    if casting.can_overflow(mask.dtype, dtype):
-        mended = tracing.provided((mended.isposinf() == mask.isposinf()).all(), mended, casting.TOO_LARGE)
-        if mended is None:
-            call.refuse(ID, casting.TOO_LARGE)
-            return
-    # The minimum of a wider dtype becomes -inf, and old releases make NaN of a row of that.
-    saturated = mended.clamp(min=torch.finfo(dtype).min)
-    mended = torch.where(mask.isneginf(), mended, saturated) if _infinity_is_safe(mask) else saturated
-    _use(call, mended, casting.loses_precision(mask.dtype, dtype))
+def _will_be_refused(call: Call) -> bool:
+    return call.get("attn_mask") is not None and attention.runs_torchs_kernel(call)
 
 
-def _use(call: Call, mended: Tensor, lossy: bool) -> None:
-    notices.repairing(ID, "the attention mask", call.get("attn_mask").dtype, mended.dtype, lossy)
-    call.set("attn_mask", mended)
-    if backends.chosen(call, mended.dtype) == "CUDNN_ATTENTION":
-        call.set("attn_mask", backends.with_infinite_rows(mended))
+def _may_be_misread(
+    query: Any = None, key: Any = None, value: Any = None, attn_mask: Any = None, *_: Any, **__: Any
+) -> bool:
+    if not (isinstance(attn_mask, Tensor) and isinstance(query, Tensor)):
+        return False
+    if attn_mask.dtype is torch.float32 and query.dtype is not torch.float32:
+        return query.is_cuda or query.dtype is torch.float64
+    return query.is_cuda and query.requires_grad
 
 
-def _infinity_is_safe(mask: Tensor) -> bool:
-    return _HAS_SAFE_SOFTMAX and mask.device.type in ("cpu", "cuda")
+def _mend_misread_mask(call: Call) -> Plan | None:
+    dtype, mask_dtype = _dtypes(call)
+    if mask_dtype is torch.float32 and dtype is not torch.float32:
+        is_misread = kernels.misreads_float32(call, dtype) and attention.runs_torchs_kernel(call)
+        return _cast_mask(call, dtype) if is_misread else None
+    mask = call.get("attn_mask")
+    if dtype is None or mask.dtype not in (torch.bool, dtype) or not hidden_rows.are_fatal(call, dtype):
+        return None
+    if not (attention.runs_torchs_kernel(call) and hidden_rows.may_be_in(mask)):
+        return None
+    repair = Repair("the mask's rows that attend to nothing", mask.dtype, "-inf")
+    return Plan([repair], call=call.replace(attn_mask=hidden_rows.written_as_infinity(mask, dtype)))
+
+
+def _cast_mask(call: Call, dtype: torch.dtype) -> Plan:
+    mask = call.get("attn_mask")
+    mended, lossy = (masks.from_floats if mask.is_floating_point() else masks.from_integers)(mask, dtype)
+    if hidden_rows.are_fatal(call.replace(attn_mask=mended), dtype):
+        mended = hidden_rows.written_as_infinity(mended, dtype)
+        hidden_rows.mark_as_safe(mended)
+    return Plan([Repair("the attention mask", mask.dtype, dtype, lossy)], call=call.replace(attn_mask=mended))

@@ -6,34 +6,26 @@ from types import ModuleType
 
 import torch
 
-from dtype_autofix import notices
-from dtype_autofix.tensors import attention, casting
-from dtype_autofix.tensors.calls import Call
-from dtype_autofix.wrapping import Change
-
-from . import PATCH
-
-ID = PATCH.id
+from dtype_autofix.core.engine import Change
+from dtype_autofix.core.events import Repair
+from dtype_autofix.intercept.calls import Call, Decline, Plan
+from dtype_autofix.intercept.rules import on_refusal
+from dtype_autofix.numerics import attention, casting
 
 
 def changes(module: ModuleType) -> list[Change]:
-    return attention.intercept("operands", mend_operands)
+    return [*on_refusal(torch, attention.TABLE, _mend_operands, attention.runs_torchs_kernel)]
 
 
-def mend_operands(call: Call) -> None:
-    operands = [call.get(name) for name in attention.OPERANDS]
-    seen = [attention.seen_by_kernel(operand.dtype, operand.device.type) for operand in operands]
-    if seen[0] is seen[1] and seen[1] is seen[2]:
-        return
-    if torch.float16 in seen and torch.bfloat16 in seen:
-        call.refuse(ID, "float16 meets bfloat16, and neither can hold the other's values.")
-        return
-    dtype = torch.float16 if torch.float16 in seen else torch.bfloat16 if torch.bfloat16 in seen else torch.float32
-    mended = [casting.cast(operand, dtype) for operand in operands]
-    if any(operand is None for operand in mended):
-        call.refuse(ID, casting.TOO_LARGE)
-        return
-    widest = torch.float64 if torch.float64 in seen else torch.float32
-    notices.repairing(ID, "query, key and value", widest, dtype, True)
-    for name, operand in zip(attention.OPERANDS, mended):
-        call.set(name, operand)
+def _mend_operands(call: Call) -> Plan | None:
+    if not attention.is_plain_call(call):
+        return None
+    operands = {name: call.get(name) for name in attention.OPERANDS}
+    seen = {attention.seen_by_kernel(operand) for operand in operands.values()}
+    if len(seen) == 1:
+        return None
+    if seen.issuperset(casting.HALVES):
+        raise Decline("float16 meets bfloat16, and neither can hold the other's values.")
+    narrowest, *_, widest = (dtype for dtype in casting.FLOATS if dtype in seen)
+    mended = {name: casting.cast(operand, narrowest) for name, operand in operands.items()}
+    return Plan([Repair("query, key and value", widest, narrowest, True)], call=call.replace(**mended))

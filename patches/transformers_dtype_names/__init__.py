@@ -1,4 +1,4 @@
-from dtype_autofix.registry import Advice, Patch
+from dtype_autofix.core.registry import Advice, Patch
 
 PATCH = Patch(
     summary="Reads dtype names, and the dtype= keyword on older transformers.",

@@ -6,38 +6,52 @@ This file must not import torch: tokenizers and configs are used without it.
 
 from __future__ import annotations
 
-import json
+import contextlib
+import io
 import sys
 from types import ModuleType
-from typing import IO, Any
+from typing import Any
 
-from dtype_autofix import notices
-from dtype_autofix.wrapping import Change, ModuleView, Wrap
-
-from . import PATCH
+from dtype_autofix.core.engine import Change
+from dtype_autofix.core.events import Repair, dtype_name
+from dtype_autofix.intercept.calls import Call, Plan
+from dtype_autofix.intercept.rules import on_refusal
+from dtype_autofix.intercept.views import View
 
 
 def changes(module: ModuleType) -> list[Change]:
-    # Which modules write JSON differs between releases.
-    return [Wrap(module, "json", _Json)] if hasattr(module, "json") else []
+    if not hasattr(module, "json"):  # Which modules write JSON differs between releases.
+        return []
+    view = View(module, "json", "dumps", "dump")
+    return [
+        *on_refusal(view, {"dumps": "obj"}, _mend_values),
+        *on_refusal(view, {"dump": "obj fp"}, _write_the_rest),
+        view,
+    ]
 
 
-class _Json(ModuleView):
-    def dumps(self, obj: Any, **options: Any) -> str:
-        try:
-            return json.dumps(obj, **options)
-        except TypeError:
-            found: dict[str, str] = {}
-            plain = _plain(obj, found)
-            if not found:
-                raise
-        text = json.dumps(plain, **options)
-        for kind, used in found.items():
-            notices.repairing(PATCH.id, "a value that JSON has no form for", kind, used)
-        return text
+def _mend_values(call: Call) -> Plan | None:
+    found: dict[str, str] = {}
+    plain = _plain(call.get("obj"), found) if isinstance(call.outcome, TypeError) else None
+    repairs = [Repair("a value that JSON has no form for", kind, used) for kind, used in found.items()]
+    return Plan(repairs, call=call.replace(obj=plain)) if found else None
 
-    def dump(self, obj: Any, fp: IO[str], **options: Any) -> None:
-        fp.write(self.dumps(obj, **options))
+
+def _write_the_rest(call: Call) -> Plan | None:
+    """`dump` streams, so the text up to the value that it refused is in the file already."""
+    if (plan := _mend_values(call)) is None or plan.call is None:
+        return None
+    written, whole = io.StringIO(), io.StringIO()
+    with contextlib.suppress(TypeError):
+        call.replace(fp=written).run()
+    try:
+        plan.call.replace(fp=whole).run()
+    except TypeError:
+        return None
+    rest = whole.getvalue().removeprefix(written.getvalue())
+    if written.getvalue() + rest != whole.getvalue():
+        return None
+    return Plan(plan.repairs, call=Call(call.get("fp").write, (rest,), {}), finish=lambda count: None)
 
 
 def _plain(value: Any, found: dict[str, str]) -> Any:
@@ -61,7 +75,7 @@ def _plain_key(key: Any, found: dict[str, str]) -> Any:
 def _converted(value: Any) -> Any:
     torch, numpy = sys.modules.get("torch"), sys.modules.get("numpy")
     if torch and isinstance(value, torch.dtype):
-        return notices.dtype_name(value)
+        return dtype_name(value)
     if torch and isinstance(value, torch.Tensor):
         return value.tolist()
     if numpy and (isinstance(value, numpy.dtype) or (isinstance(value, type) and issubclass(value, numpy.generic))):

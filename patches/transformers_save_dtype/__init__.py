@@ -1,4 +1,4 @@
-from dtype_autofix.registry import Advice, Patch
+from dtype_autofix.core.registry import Advice, Patch
 
 PATCH = Patch(
     summary="Keeps the config's dtype a torch.dtype after save_pretrained.",

@@ -6,6 +6,7 @@ gives the dtype. So a program that saves and never reads it has met no fault, an
 
 from __future__ import annotations
 
+import functools
 import inspect
 import sys
 from types import FrameType, ModuleType
@@ -13,12 +14,13 @@ from typing import Any, NamedTuple
 
 import torch
 
-from dtype_autofix import notices
-from dtype_autofix.wrapping import Change, Function, Wrap
+from dtype_autofix.core.engine import Change
+from dtype_autofix.core.events import Repair
+from dtype_autofix.intercept import dynamo, guard
+from dtype_autofix.intercept.calls import Call, Function, Plan
+from dtype_autofix.intercept.rules import before
 
 from . import PATCH
-
-ID = PATCH.id
 
 
 class _Meaning(NamedTuple):
@@ -33,29 +35,22 @@ _meanings: list[tuple[str, _Meaning]] = []
 
 
 def changes(module: ModuleType) -> list[Change]:
-    return [Wrap(module, "PreTrainedModel.save_pretrained", lambda original: _wrap(original, module.unwrap_model))]
+    return [*before(module, "PreTrainedModel.save_pretrained", functools.partial(_watch_save, module.unwrap_model))]
 
 
-def _wrap(original: Function, unwrap_model: Function) -> Function:
-    def save_pretrained(self: Any, *args: Any, **kwargs: Any) -> Any:
-        config = unwrap_model(self).config
-        # From 4.56 torch_dtype is a property that logs a deprecation.
-        name = "torch_dtype" if "torch_dtype" in vars(config) else "dtype"
-        before = vars(config).get(name)
-        try:
-            return original(self, *args, **kwargs)
-        finally:
-            _remember(config, name, before)
-
-    return save_pretrained
+def _watch_save(unwrap_model: Function, call: Call) -> Plan:
+    config = unwrap_model(call.args[0]).config
+    # From 4.56 torch_dtype is a property that logs a deprecation.
+    name = "torch_dtype" if "torch_dtype" in vars(config) else "dtype"
+    return Plan(cleanup=functools.partial(_remember, config, name, vars(config).get(name)))
 
 
-def _remember(config: Any, name: str, before: Any) -> None:
+def _remember(config: Any, name: str, earlier: Any) -> None:
     text = vars(config).get(name)
-    if text is before or not isinstance(text, str) or not isinstance(saved := getattr(torch, text, None), torch.dtype):
+    if text is earlier or not isinstance(text, str) or not isinstance(saved := getattr(torch, text, None), torch.dtype):
         return
-    meaning = _Meaning(before, False) if isinstance(before, torch.dtype) else _meaning_of(before)
-    if before is None or (meaning and meaning.follows_weights):
+    meaning = _Meaning(earlier, False) if isinstance(earlier, torch.dtype) else _meaning_of(earlier)
+    if earlier is None or (meaning and meaning.follows_weights):
         meaning = _Meaning(saved, True)
     if meaning is None:
         return
@@ -79,7 +74,7 @@ def _attribute(name: str) -> property:
         meaning = _meaning_of(value) if isinstance(value, str) else None
         if meaning is None or _read_by_the_config_itself():
             return value
-        notices.repairing(ID, "the config's dtype, which save_pretrained made text", "str", meaning.dtype)
+        _announce(meaning.dtype)
         return meaning.dtype
 
     def write(config: Any, value: Any) -> None:
@@ -91,7 +86,13 @@ def _attribute(name: str) -> property:
     return property(read, write, delete)
 
 
-@notices.runs_when_traced
+@dynamo.runs_when_traced
+def _announce(dtype: torch.dtype) -> bool:
+    guard.announce(PATCH.id, Repair("the config's dtype, which save_pretrained made text", "str", dtype))
+    return True
+
+
+@dynamo.runs_when_traced
 def _read_by_the_config_itself() -> bool:
     """It walks over all its attributes to validate, print or save itself, and the text is right for that."""
     frame: FrameType | None = sys._getframe(2)

@@ -31,14 +31,14 @@ def install() -> None:
     _watched.update(name.partition("_")[0] for name in os.listdir(_patches_folder()) if name[0] not in "_.")
     sys.meta_path.insert(0, _finder)
     if not _watched.isdisjoint(sys.modules):
-        _start_engine()
+        _hand_to_engine(None)
 
 
 def status() -> "dict[str, Any]":
     """What is applied in this process and what has fired, as data that `json.dumps` accepts."""
-    from dtype_autofix import engine
+    from dtype_autofix import startup
 
-    return engine.status()
+    return startup.status(_finder in sys.meta_path)
 
 
 def _patches_folder() -> str:
@@ -49,16 +49,15 @@ def _patches_folder() -> str:
     return os.path.join(package, "patches")
 
 
-def _start_engine() -> "ModuleType | None":
+def _hand_to_engine(module: "ModuleType | None") -> None:
     try:
-        from dtype_autofix import engine
+        from dtype_autofix import startup
 
-        engine.start()
+        startup.library_imported(module, _watched)
     except Exception as error:  # A broken install of this package must not break the user's import.
+        if _watched:
+            print(f"dtype-autofix: could not start, so nothing is repaired: {error!r}", file=sys.stderr)
         _watched.clear()
-        print(f"dtype-autofix: could not start, so nothing is repaired: {error!r}", file=sys.stderr)
-        return None
-    return engine
 
 
 class _Finder:
@@ -104,11 +103,9 @@ class _Loader:
             module.__spec__.loader = self._loader
         if getattr(module, "__loader__", None) is self:
             module.__loader__ = self._loader
-        # Not in find_spec: finders run under the global import lock, where importing can deadlock.
-        engine = _start_engine()
         self._loader.exec_module(module)
-        if engine is not None:
-            engine.module_imported(module)
+        # Not in find_spec: finders run under the global import lock, where importing can deadlock.
+        _hand_to_engine(module)
 
 
 _finder = _Finder()

@@ -7,7 +7,7 @@ import dtype_autofix
 from helpers import run_code
 
 PATCH = """
-from dtype_autofix.registry import Advice, Patch
+from dtype_autofix.core.registry import Advice, Patch
 
 PATCH = Patch(
     "Doubles.", {"toy": ">=1.0,<2"}, {"toy": "1.5"}, ("toy.first", "toy.second"), "wrong",

@@ -1,0 +1,63 @@
+"""Losses that take mixed dtypes in forward, and refuse them in backward.
+
+A program that never calls backward meets no fault. So the loss keeps its value and dtype, only its gradient comes from
+the operands in one dtype, and the repair is announced when that gradient is computed.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dtype_autofix.core import callsites
+from dtype_autofix.core.engine import Change
+from dtype_autofix.core.events import Repair
+from dtype_autofix.intercept import guard, tracing
+from dtype_autofix.intercept.calls import Call, Plan
+from dtype_autofix.intercept.rules import after
+from dtype_autofix.numerics import casting
+
+from . import PATCH
+
+_FIXED_IN = {"_C._nn.mse_loss": (2, 12), "_C._nn.huber_loss": (2, 16)}
+
+
+def changes() -> list[Change]:
+    affected = {path: "input target" for path, release in _FIXED_IN.items() if release > tracing.RELEASE}
+    return [
+        *after(torch, affected, _give_a_gradient, when=_are_mixed),
+        *after(torch, {"_C._nn.soft_margin_loss": "input target"}, _give_a_gradient, when=_has_bool_target),
+    ]
+
+
+def _are_mixed(input: Any = None, target: Any = None, *_: Any, **__: Any) -> bool:
+    return (
+        isinstance(input, Tensor)
+        and isinstance(target, Tensor)
+        and input.dtype is not target.dtype
+        and (input.requires_grad or target.requires_grad)
+    )
+
+
+def _has_bool_target(input: Any = None, target: Any = None, *_: Any, **__: Any) -> bool:
+    return _are_mixed(input, target) and target.dtype is torch.bool
+
+
+def _give_a_gradient(call: Call) -> Plan | None:
+    input, target, loss = call.get("input"), call.get("target"), call.outcome
+    if not (casting.is_float(input) and casting.is_plain(target) and loss.requires_grad):
+        return None
+    if not (casting.is_sure_to_be_refused(input, target) and tracing.keeps_torchs_kernels()):
+        return None
+    dtype = torch.promote_types(torch.promote_types(input.dtype, target.dtype), torch.float32)
+    mended = call.replace(input=input.to(dtype), target=target.to(dtype)).run().to(loss.dtype, copy=True)
+    mended.detach().copy_(loss.detach())
+    name, odd = ("input", input) if target.dtype is dtype else ("target", target)
+    repair = Repair(f"a loss's {name}", odd.dtype, dtype, casting.rounds_integers(odd, dtype))
+    if call.tracer and tracing.compiler_backend() is None:  # The graph will be run without this package's hook.
+        return Plan([repair], finish=lambda _: mended)
+    site = callsites.innermost()
+    mended.register_hook(lambda _: guard.announce(PATCH.id, repair, site))
+    return Plan(finish=lambda _: mended)

@@ -1,0 +1,1 @@
+"""Finds the page for an error, and prints it after the traceback."""

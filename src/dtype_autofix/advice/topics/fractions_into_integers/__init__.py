@@ -1,0 +1,18 @@
+from dtype_autofix.core.registry import Advice
+from dtype_autofix.core.wordings import INTEGER
+
+ADVICE = Advice(
+    __name__,
+    errors=(
+        rf"Index put requires the source and destination dtypes match, got {INTEGER}",
+        rf"expected self and source to have same dtypes but got {INTEGER}",
+        rf"self \( {INTEGER} \) and source \( \w+ \) must have the same scalar type",
+        rf"self and source expected to have the same dtype, but got \(self\) {INTEGER}",
+        rf"result type \w+ can.t be cast to the desired output type {INTEGER}",
+    ),
+    meaning=("values of another dtype were written into an integer tensor, which cannot hold fractions."),
+    by_hand=(
+        "make the destination float, as in zeros_like(x, dtype=torch.float32), or round the source and call .long()."
+    ),
+    left_alone=("either tensor may be the wrong one, and a cast would silently drop the fractions."),
+)

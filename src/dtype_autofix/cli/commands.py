@@ -1,0 +1,152 @@
+"""The arguments of each command, and what it prints."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import functools
+import json
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import importlib_metadata
+
+import dtype_autofix
+from dtype_autofix.advice import matching, pages
+from dtype_autofix.cli import report, verify
+from dtype_autofix.core import events, gates, registry, settings
+from dtype_autofix.output import notices
+from dtype_autofix.output.text import printable, wrapped
+
+
+class UsageError(Exception):
+    pass
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = _parser()
+    args = parser.parse_args(argv)
+    for problem in registry.problems():
+        notices.warn(problem)
+    try:
+        return args.run(args)
+    except UsageError as error:
+        parser.exit(2, f"{events.PREFIX} {printable(str(error))}\n")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="dtype-autofix", description="Repairs dtype faults in torch programs.")
+    parser.add_argument(
+        "--version", action="version", version=f"%(prog)s {importlib_metadata.version('dtype-autofix')}"
+    )
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(name: str, run: Any, summary: str, has_table: bool = True) -> argparse.ArgumentParser:
+        subparser = commands.add_parser(name, help=summary, description=summary)
+        subparser.set_defaults(run=run)
+        if has_table:
+            subparser.add_argument("--json", action="store_true", help="print JSON")
+        return subparser
+
+    command("list", _list, "show every patch and whether it is active here")
+    command("explain", _explain, "show the page for a patch or an error", has_table=False).add_argument(
+        "text", nargs="*", metavar="ID_OR_ERROR", help="default: a traceback on standard input"
+    )
+    command("verify", _verify, "run the reproducers with the package off, then on").add_argument(
+        "ids", nargs="*", metavar="ID", help="default: every patch that applies here"
+    )
+    command("report", _report, "merge repair logs into the lines to fix by hand").add_argument(
+        "folder", type=Path, metavar="DIR", help="the folder that DTYPE_AUTOFIX_LOG named"
+    )
+    return parser
+
+
+def _list(args: argparse.Namespace) -> int:
+    current, hook_ran = registry.current_settings(), dtype_autofix._install_was_called
+    rows: list[dict[str, Any]] = []
+    for patch in registry.patches().values():
+        gate = gates.gate(patch, current)
+        rows.append(
+            {
+                "id": patch.id,
+                "summary": patch.summary,
+                "active": gate.is_open,
+                **gate._asdict(),
+                "opt_in": patch.opt_in,
+                "affected": patch.affected,
+                "tested": patch.tested,
+                "newer_than_tested": gates.untested_libraries(patch),
+            }
+        )
+    if args.json:
+        print(json.dumps({"mode": current.mode, "startup_hook_ran": hook_ran, "patches": rows}, indent=2))
+        return 0
+    hook = "ran" if hook_ran else "did not run, so nothing is patched until install() is called"
+    print(wrapped(f"Mode: {current.mode}. The start-up hook {hook}."), end="\n\n")
+    for row in rows:
+        opted_in = " (opt-in)" if row["opt_in"] and row["state"] != "opt-in" else ""
+        print(wrapped(f"{row['id']:<27} {row['state']}{opted_in}: {row['reason']}"))
+        print(wrapped(row["summary"], "    "))
+        for library in row["newer_than_tested"]:
+            print(wrapped(f"! {library} is newer than any tested ({row['tested'][library]}): run verify.", "    "))
+    print("\nTurn on opt-in patches with DTYPE_AUTOFIX=all or DTYPE_AUTOFIX_ENABLE=ID.")
+    return 0
+
+
+def _explain(args: argparse.Namespace) -> int:
+    if not args.text and sys.stdin.isatty():
+        raise UsageError("give a patch id or an error message, or pipe a traceback in.")
+    text = " ".join(args.text) if args.text not in ([], ["-"]) else sys.stdin.buffer.read().decode(errors="replace")
+    known, word = pages.all_advice(), text.strip().lower()
+    found = [known[word]] if word in known else matching.find(text)
+    if not found:
+        why = settings.unknown_id(word, known) if len(word.split()) == 1 else "no known dtype error matches this text."
+        print(events.PREFIX, why, file=sys.stderr)
+        return 1
+    advice, *others = found
+    print((advice.folder / "README.md").read_text(encoding="utf-8"))
+    if patch := registry.patches().get(advice.id):
+        print("Affects:", ", ".join(library + releases for library, releases in patch.affected.items()))
+        print(*(f"Reported: {link}\n" for link in patch.links), sep="")
+        example = (advice.folder / "reproduce.py").read_text(encoding="utf-8")
+        print(f"## Example\n\n```python\n{example}```")
+    if others:
+        print("\n" + wrapped(f"The same message can also mean: {', '.join(other.id for other in others)}"))
+    return 0
+
+
+def _verify(args: argparse.Namespace) -> int:
+    patches = registry.patches()
+    for name in args.ids:
+        if name not in patches:
+            raise UsageError(settings.unknown_id(name, patches))
+    current = registry.current_settings()
+    if current.mode == "off":  # Trying the package before turning it on is what this command is for.
+        current = dataclasses.replace(current, mode="on")
+    ids = args.ids or [patch.id for patch in patches.values() if gates.gate(patch, current).is_open]
+    if not ids:
+        print("No patch applies here. `dtype-autofix list` says why.", file=sys.stderr)
+    results = []
+    for number, name in enumerate(ids, 1):
+        progress = functools.partial(print, f"[{number}/{len(ids)}] {name}: running with the package", file=sys.stderr)
+        results.append(result := verify.verify(patches[name], progress))
+        if not args.json:
+            print(f"{result.id}: {result.verdict}", flush=True)
+            for mode, error in ("off", result.error_when_off), ("on", result.error_when_on):
+                if error:
+                    print(wrapped(f"{mode}: {error}", "    "), flush=True)
+    if args.json:
+        print(json.dumps({"results": [dataclasses.asdict(result) for result in results]}, indent=2))
+    return int(any(result.verdict in verify.FAILING_VERDICTS for result in results))
+
+
+def _report(args: argparse.Namespace) -> int:
+    if not args.folder.is_dir():
+        raise UsageError(f"{args.folder} is not a folder. A job makes it at its first repair.")
+    merged = report.merge(args.folder)
+    for problem in merged.unreadable:
+        print(events.PREFIX, "skipped", printable(problem), file=sys.stderr)
+    print(json.dumps(dataclasses.asdict(merged), indent=2) if args.json else report.table(merged))
+    return 0

@@ -1,0 +1,83 @@
+"""Runs a patch's reproducer with the package off and then on, in this environment."""
+
+from __future__ import annotations
+
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from dtype_autofix.core import events
+from dtype_autofix.core.registry import Patch
+
+TIMEOUT_S = 400
+FAILING_VERDICTS = ("not repaired", "harmed")
+
+
+class Run(NamedTuple):
+    passed: bool
+    stderr: str
+
+    @property
+    def error(self) -> str | None:
+        if self.passed:
+            return None
+        lines = self.stderr.strip().splitlines() or ["it ended without a message"]
+        errors = [line for line in lines if re.match(r"(\[rank\d+\]: )?[\w.]*(Error|Exception)\b", line)]
+        return (errors or lines)[-1]
+
+
+@dataclass(frozen=True)
+class Result:
+    id: str
+    verdict: str
+    error_when_off: str | None
+    error_when_on: str | None
+
+
+def verify(patch: Patch, progress: Callable[[str], None] = lambda mode: None) -> Result:
+    progress("off")
+    off = run_reproducer(patch, "off")
+    progress("on")
+    on = run_reproducer(patch, "on")
+    return Result(patch.id, verdict(patch, off, on), off.error, on.error)
+
+
+def verdict(patch: Patch, off: Run, on: Run) -> str:
+    if off.passed:
+        return "not needed" if on.passed else "harmed"
+    if not re.search(patch.fails_with, off.error or ""):
+        return "inconclusive"
+    return "repaired" if on.passed and f"{events.PREFIX} {patch.id}" in on.stderr else "not repaired"
+
+
+def run_reproducer(patch: Patch, mode: str) -> Run:
+    # A file and not a pipe, which a hung worker would keep open after the time limit.
+    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+", errors="replace") as stderr:
+        environment = {
+            **os.environ,
+            "DTYPE_AUTOFIX": mode,
+            "DTYPE_AUTOFIX_ENABLE": patch.id,
+            "DTYPE_AUTOFIX_LOG": "",
+            "HF_HUB_OFFLINE": "1",
+            "PYTHONOPTIMIZE": "",  # The reproducers check with assert.
+            "PYTHON_COLORS": "0",
+            "PYTHONPATH": os.pathsep.join(map(os.path.abspath, _python_path())),
+        }
+        command = [sys.executable, str(patch.advice.folder / "reproduce.py")]
+        try:
+            done = subprocess.run(
+                command, env=environment, cwd=folder, stdout=subprocess.DEVNULL, stderr=stderr, timeout=TIMEOUT_S
+            )
+        except subprocess.TimeoutExpired:
+            return Run(False, f"it did not end in {TIMEOUT_S} s")
+        stderr.seek(0)
+        return Run(done.returncode == 0, stderr.read())
+
+
+def _python_path() -> list[str]:
+    return [entry for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry]

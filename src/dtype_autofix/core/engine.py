@@ -1,0 +1,105 @@
+"""Applies each patch when its target module has been imported, and keeps each patch's state.
+
+Nothing here holds a lock while it imports: another thread may be importing torch and be on its way here.
+"""
+
+from __future__ import annotations
+
+import importlib
+import sys
+import threading
+from collections import defaultdict
+from collections.abc import Callable
+from types import ModuleType
+from typing import Protocol
+
+from dtype_autofix.core import events, gates, registry
+
+
+class Change(Protocol):
+    """One step of a patch. Building it checks that it fits, and only `apply` touches the library."""
+
+    def apply(self, patch_id: str) -> None:
+        """Does nothing if the change is there already."""
+
+    def undo(self) -> None: ...
+
+
+_lock = threading.RLock()
+_watched: set[str] = set()
+_seen: set[str] = set()
+_applied: defaultdict[str, list[Change]] = defaultdict(list)
+_skipped: dict[str, str] = {}
+_callbacks: defaultdict[str, list[Callable[[ModuleType], None]]] = defaultdict(list)
+
+
+def watch_through(watched: set[str]) -> None:
+    global _watched
+    if _watched is not watched:
+        watched.update(_watched, *(patch.targets for patch in registry.patches().values()))
+        _watched = watched
+
+
+def modules_imported(latest: ModuleType | None) -> None:
+    """Takes `latest`, and every watched module that was imported before it and that the import hook did not see."""
+    missed = (_finished_module(name) for name in sorted(_watched - _seen))
+    for module in dict.fromkeys(filter(None, [*missed, latest])):
+        _seen.add(module.__name__)
+        for callback in list(_callbacks.get(module.__name__, ())):
+            _call(callback, module)
+        for patch in registry.patches().values():
+            if module.__name__ in patch.targets and patch.id not in _skipped:
+                try:
+                    _apply(patch, module)
+                except Exception as error:  # A fork or a renamed target must not break the import.
+                    _skip(patch.id, f"{type(error).__name__}: {error}")
+
+
+def when_imported(name: str, callback: Callable[[ModuleType], None]) -> None:
+    """For work that belongs to no one patch. The callback has to bear being called twice."""
+    _callbacks[name].append(callback)
+    _watched.add(name)
+    if module := _finished_module(name):
+        _call(callback, module)
+
+
+def _call(callback: Callable[[ModuleType], None], module: ModuleType) -> None:
+    try:
+        callback(module)
+    except Exception as error:
+        events.trouble(f"could not adapt to this release of {module.__name__}: {error!r}", once_for=module.__name__)
+
+
+def _finished_module(name: str) -> ModuleType | None:
+    module = sys.modules.get(name)
+    return module if isinstance(module, ModuleType) and not getattr(module.__spec__, "_initializing", False) else None
+
+
+def _apply(patch: registry.Patch, module: ModuleType) -> None:
+    if gates.gate(patch, registry.current_settings()).is_open:
+        for change in list(importlib.import_module(f"{patch.advice.module}.fix").changes(module)):
+            with _lock:
+                change.apply(patch.id)
+                _applied[patch.id].append(change)
+
+
+def _skip(patch_id: str, reason: str) -> None:
+    with _lock:
+        _skipped[patch_id] = reason
+        for change in reversed(_applied.pop(patch_id, [])):
+            change.undo()
+    events.trouble(f"{patch_id} is skipped, because it does not fit the installed library: {reason}")
+
+
+def state_of(patch_id: str, hook_is_installed: bool = True) -> gates.Gate:
+    if reason := _skipped.get(patch_id) or registry.broken_folders().get(patch_id):
+        return gates.Gate("skipped", reason)
+    patch = registry.patches()[patch_id]
+    gate = gates.gate(patch, registry.current_settings())
+    if not gate.is_open:
+        return gate
+    if patch_id in _applied:
+        return gates.Gate("applied", gate.reason)
+    if not hook_is_installed:
+        return gates.Gate("waiting", "install() has not been called")
+    return gates.Gate("waiting", f"{patch.targets[0]} has not been imported")

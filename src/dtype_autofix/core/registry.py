@@ -1,0 +1,99 @@
+"""What a patch is, and which ones exist."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from dtype_autofix.core import settings
+
+
+@dataclass(frozen=True)
+class Advice:
+    """What a user is told about one fault. The README.md in the same folder is its page."""
+
+    module: str
+    """`__name__` of the folder that defines it."""
+    errors: tuple[str, ...]
+    """Regular expressions for the fault's messages. White space in them is ignored, and so is letter case."""
+    meaning: str
+    by_hand: str
+    left_alone: str
+    """Why an error of this kind can stand although the package is on."""
+    shared_errors: tuple[str, ...] = ()
+    """Messages that this fault gives too, but that more often mean another."""
+    raised_in: str = ""
+    """A regular expression for the traceback's last frame. It settles messages that several faults share."""
+    called_from: tuple[str, str] | None = None
+    """A library, and its releases, that has the fault whenever it is anywhere in the traceback."""
+
+    @property
+    def id(self) -> str:
+        return self.module.rpartition(".")[2]
+
+    @property
+    def folder(self) -> Path:
+        return Path(importlib.import_module(self.module).__path__[0])
+
+
+@dataclass(frozen=True)
+class Patch:
+    summary: str
+    affected: Mapping[str, str]
+    """Each library that the fault needs, with its affected releases as a version specifier."""
+    tested: Mapping[str, str]
+    """The newest release of each library that the reproducer has run on."""
+    targets: tuple[str, ...]
+    """Modules that are handed to `fix.changes` once they have been imported."""
+    fails_with: str
+    """A regular expression for how reproduce.py fails without the patch."""
+    advice: Advice
+    opt_in: bool = False
+    links: tuple[str, ...] = ()
+
+    @property
+    def id(self) -> str:
+        return self.advice.id
+
+
+def patches() -> dict[str, Patch]:
+    return declarations("dtype_autofix.patches", "PATCH")[0]
+
+
+def broken_folders() -> dict[str, str]:
+    """The error of each patch whose declaration could not be imported."""
+    return declarations("dtype_autofix.patches", "PATCH")[1]
+
+
+def patch_ids() -> list[str]:
+    return sorted([*patches(), *broken_folders()])
+
+
+@functools.cache
+def current_settings() -> settings.Settings:
+    """Read once, when the first watched library is imported, so a script can still set the variables above that."""
+    return settings.read(patch_ids())
+
+
+def problems() -> list[str]:
+    broken = [f"{name} is skipped, because it could not be loaded: {why}" for name, why in broken_folders().items()]
+    return [*current_settings().mistakes, *broken]
+
+
+@functools.cache
+def declarations(package: str, variable: str) -> tuple[dict[str, Any], dict[str, str]]:
+    """The value of `variable` in each folder of `package`, and the errors of the folders that failed to give one."""
+    (root,) = importlib.import_module(package).__path__
+    found, errors = {}, {}
+    for name in sorted(os.listdir(root)):
+        if os.path.isfile(os.path.join(root, name, "__init__.py")):
+            try:
+                found[name] = getattr(importlib.import_module(f"{package}.{name}"), variable)
+            except Exception as error:
+                errors[name] = f"{type(error).__name__}: {error}"
+    return found, errors

@@ -1,0 +1,48 @@
+"""The environment variables."""
+
+from __future__ import annotations
+
+import difflib
+import os
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+
+MODES = ("on", "off", "all", "strict")
+_OFF = ("off", "0", "false", "no")  # The import hook has a copy, since it may not import this module.
+
+
+@dataclass(frozen=True)
+class Settings:
+    mode: str
+    disabled: frozenset[str]
+    enabled: frozenset[str]
+    log_folder: str | None
+    mistakes: tuple[str, ...]
+    """One warning for each value that was not understood."""
+
+
+def read(patch_ids: Collection[str], environ: Mapping[str, str] = os.environ) -> Settings:
+    mistakes = []
+    written = environ.get("DTYPE_AUTOFIX", "")
+    mode = written.strip().lower() or "on"
+    if mode in _OFF:
+        mode = "off"
+    elif mode not in MODES:
+        mistakes.append(f"DTYPE_AUTOFIX={written!r} is not one of {', '.join(MODES)}; using on.")
+        mode = "on"
+
+    def listed(variable: str) -> frozenset[str]:
+        names = frozenset(environ.get(variable, "").lower().replace(",", " ").split())
+        mistakes.extend(f"{variable}: {unknown_id(name, patch_ids)}" for name in sorted(names.difference(patch_ids)))
+        return names
+
+    disabled, enabled = listed("DTYPE_AUTOFIX_DISABLE"), listed("DTYPE_AUTOFIX_ENABLE")
+    folder = environ.get("DTYPE_AUTOFIX_LOG")
+    # Absolute, because the job may change directory before its first repair.
+    log_folder = os.path.abspath(os.path.expanduser(folder)) if folder else None
+    return Settings(mode, disabled, enabled, log_folder, tuple(mistakes))
+
+
+def unknown_id(name: str, known: Collection[str]) -> str:
+    (nearest,) = difflib.get_close_matches(name, known, n=1, cutoff=0)
+    return f"no patch is called {name!r}. Did you mean {nearest}?"

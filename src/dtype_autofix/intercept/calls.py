@@ -1,0 +1,72 @@
+"""What a rule is given, and what it answers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from dtype_autofix.core.events import Repair
+
+Function = Callable[..., Any]
+
+
+class Call(NamedTuple):
+    """One call of a target. Its arguments are read by name, and each stays positional or keyword as it came."""
+
+    function: Function
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    tracer: str | None = None
+    """Either "graph", under torch.compile, export and make_fx, or "jit", under torch.jit.trace."""
+    names: tuple[str, ...] = ()
+    outcome: Any = None
+    """The error, for a rule that runs on refusal. The result, for one that runs after the call."""
+
+    def get(self, name: str, default: Any = None) -> Any:
+        if name in self.names[: len(self.args)]:
+            return self.args[self.names.index(name)]
+        return self.kwargs.get(name, default)
+
+    def replace(self, /, **values: Any) -> Call:
+        args, kwargs = list(self.args), dict(self.kwargs)
+        for name, value in values.items():
+            if name in self.names[: len(args)]:
+                args[self.names.index(name)] = value
+            else:
+                kwargs[name] = value
+        return Call(self.function, tuple(args), kwargs, self.tracer, self.names)
+
+    def run(self) -> Any:
+        return self.function(*self.args, **self.kwargs)
+
+
+class Plan(NamedTuple):
+    """A rule changes nothing itself. It returns a plan, whose steps are taken in the order of these fields."""
+
+    repairs: Sequence[Repair] = ()
+    """Strict mode refuses these first. They are announced last, once the call has succeeded."""
+    commit: Callable[[], None] | None = None
+    """Changes the program's state, whole or not at all."""
+    call: Call | None = None
+    """The call to make. By default it is the one that the rule saw or, after the call, none."""
+    cleanup: Callable[[], None] | None = None
+    """Runs whether or not the call succeeds."""
+    finish: Callable[[Any], Any] | None = None
+    """Takes the call's result, and returns the one that the program gets."""
+
+
+class Decline(Exception):
+    """A rule raises this for a fault that has no one right repair. The message becomes a note on the call's error."""
+
+
+class Rule(NamedTuple):
+    patch: str
+    stage: str
+    names: tuple[str, ...]
+    decide: Callable[[Call], Plan | None]
+    when: Function | None = None
+    """Before or after a call: a cheap test of its arguments, which healthy calls fail."""
+    foresee: Callable[[Call], bool] | None = None
+    """On refusal: whether torch's kernel is sure to refuse the call. A tracer never gets as far as that kernel."""
+    spares_fallbacks: bool = False
+    """On refusal: whether to stand aside for a statement that expects the error."""

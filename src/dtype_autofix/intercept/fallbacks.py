@@ -1,0 +1,193 @@
+"""Finds out whether the statement that made a refused call expects the error, and has a way of its own to go on."""
+
+from __future__ import annotations
+
+import ast
+import dis
+import functools
+import linecache
+import re
+import sys
+from collections.abc import Iterator, Sequence
+from types import CodeType, FrameType
+from typing import Any
+
+from dtype_autofix.core import callsites, registry
+
+# These only hand a call on, so the statement that made it is further up.
+_THIN_MODULES = re.compile(
+    r"(dtype_autofix|numpy)(\.|$)|torch\.(functional|nn\.functional|_tensor|overrides|_jit_internal|_lowrank)$"
+)
+_THIN_FUNCTIONS = ("__torch_function__", "<listcomp>", "<dictcomp>", "<setcomp>", "<genexpr>")
+_ASSERTING_MODULES = ("unittest.case", "_pytest.python_api", "_pytest.raises")
+_EXPECTING_CONTEXTS = re.compile(r"suppress|raises|assert_?raises\w*", re.IGNORECASE)
+_MEMORY = re.compile(r"out.?of.?memory|(?<![a-z])oom(?![a-z])|reduce_batch_size", re.IGNORECASE)
+_EXITS = ("exit", "quit", "_exit", "abort")
+_MAX_VERDICTS = 4096
+
+_verdicts: dict[tuple[CodeType, int, type], bool] = {}
+
+
+def has_its_own(patch: str, error: Exception) -> bool:
+    settings = registry.current_settings()
+    if settings.mode == "all" or patch in settings.enabled:
+        return False
+    frame = calling_frame()
+    if (key := (frame.f_code, frame.f_lasti, type(error))) not in _verdicts:
+        if len(_verdicts) >= _MAX_VERDICTS:
+            _verdicts.clear()
+        _verdicts[key] = _expects(frame, error)
+    return _verdicts[key]
+
+
+def calling_frame() -> FrameType:
+    frame = sys._getframe(1)
+    while frame.f_back is not None and (
+        _is_thin(frame.f_code.co_filename, frame.f_globals.get("__name__")) or frame.f_code.co_name in _THIN_FUNCTIONS
+    ):
+        frame = frame.f_back
+    return frame
+
+
+@functools.lru_cache(maxsize=4096)
+def _is_thin(file: str, module: str | None) -> bool:
+    return module != "__main__" and (
+        file.startswith(callsites.PACKAGE_FOLDER) or bool(_THIN_MODULES.match(str(module)))
+    )
+
+
+def _expects(frame: FrameType, error: Exception) -> bool:
+    if frame.f_globals.get("__name__") in _ASSERTING_MODULES and "raises" in "".join(_callers(frame)).lower():
+        return True
+    if frame.f_code.co_name == "<lambda>":
+        return False
+    try:
+        tree = ast.parse("".join(linecache.getlines(frame.f_code.co_filename, frame.f_globals)))
+    except SyntaxError:
+        tree = None
+    if not (tree and tree.body):
+        return _may_have_a_handler(frame.f_code, frame.f_lasti)
+    for block in reversed(_enclosing(tree, frame.f_lineno)):
+        if isinstance(block, ast.With):
+            if any(_context_takes(item.context_expr, frame, error) for item in block.items):
+                return True
+            continue
+        handler = next((each for each in block.handlers if _takes(each.type, frame, error)), None)
+        if handler and _ways_out(handler.body, str(error).lower()) != {"raise"}:
+            return True
+    return False
+
+
+def _callers(frame: FrameType) -> Iterator[str]:
+    yield frame.f_code.co_name
+    yield frame.f_back.f_code.co_name if frame.f_back else ""
+
+
+def _enclosing(node: ast.AST, line: int) -> list[Any]:
+    """The `try` and `with` statements of the innermost function whose bodies hold the line, outermost first."""
+    blocks: list[Any] = []
+    while inner := next((child for child in _statements(node) if _spans([child], line)), None):
+        if isinstance(inner, (ast.FunctionDef, ast.AsyncFunctionDef)) and _spans(inner.body, line):
+            blocks = []
+        elif isinstance(inner, (ast.Try, ast.With)) and _spans(inner.body, line):
+            blocks.append(inner)
+        node = inner
+    return blocks
+
+
+def _statements(node: ast.AST) -> Iterator[Any]:
+    for child in ast.iter_child_nodes(node):
+        if isinstance(child, ast.stmt):
+            yield child
+        elif not isinstance(child, ast.expr):  # Handlers and cases hold statements without being one.
+            yield from _statements(child)
+
+
+def _spans(statements: Sequence[Any], line: int) -> bool:
+    return statements[0].lineno <= line <= statements[-1].end_lineno
+
+
+def _context_takes(context: ast.expr, frame: FrameType, error: Exception) -> bool:
+    if not (isinstance(context, ast.Call) and _EXPECTING_CONTEXTS.fullmatch(_last_name(context.func))):
+        return False
+    kinds = context.args if _last_name(context.func) == "suppress" else context.args[:1]
+    return not kinds or any(_takes(kind, frame, error) for kind in kinds)
+
+
+def _takes(kind: ast.expr | None, frame: FrameType, error: Exception) -> bool:
+    if isinstance(kind, ast.Tuple):
+        return any(_takes(each, frame, error) for each in kind.elts)
+    if kind is None or _MEMORY.search(ast.unparse(kind)):
+        return kind is None
+    try:
+        return isinstance(error, _value_of(kind, frame))
+    except (KeyError, TypeError):  # It is a local or a computed value, so it may be anything.
+        return True
+
+
+def _value_of(name: ast.expr, frame: FrameType) -> Any:
+    """Without running any of the program's code."""
+    if isinstance(name, ast.Attribute):
+        return vars(_value_of(name.value, frame))[name.attr]
+    return {**frame.f_builtins, **frame.f_globals}[getattr(name, "id", "")]
+
+
+def _ways_out(statements: Sequence[ast.stmt], message: str) -> set[str]:
+    """How a handler can end for this error: by "raise", by a "jump" such as return, or by reaching its "end"."""
+    ways = set()
+    for statement in statements:
+        call = statement.value if isinstance(statement, ast.Expr) else None
+        if isinstance(statement, ast.Raise) or (isinstance(call, ast.Call) and _last_name(call.func) in _EXITS):
+            inner = {"raise"}
+        elif isinstance(statement, (ast.Return, ast.Continue, ast.Break)):
+            inner = {"jump"}
+        elif isinstance(statement, ast.If):
+            truth = _truth(statement.test, message)
+            branches = {True: [statement.body], False: [statement.orelse], None: [statement.body, statement.orelse]}
+            inner = set().union(*(_ways_out(branch, message) for branch in branches[truth]))
+        else:
+            inner = _ways_out(statement.body, message) if isinstance(statement, ast.With) else {"end"}
+        ways |= inner - {"end"}
+        if "end" not in inner:
+            return ways
+    return ways | {"end"}
+
+
+def _truth(test: ast.expr, message: str) -> bool | None:
+    """What a handler's test gives for this error, or None where that cannot be told."""
+    if isinstance(test, ast.UnaryOp) and isinstance(test.op, ast.Not):
+        inner = _truth(test.operand, message)
+        return None if inner is None else not inner
+    if isinstance(test, ast.BoolOp):
+        values, decisive = [_truth(each, message) for each in test.values], isinstance(test.op, ast.Or)
+        return decisive if decisive in values else None if None in values else not decisive
+    if isinstance(test, ast.Compare):
+        if not isinstance(test.ops[0], (ast.In, ast.NotIn)) or not isinstance(
+            text := getattr(test.left, "value", 0), str
+        ):
+            return None
+        is_about_the_error = _MEMORY.search(text) or re.search(
+            r"(str|repr)\(|\.args\b", ast.unparse(test.comparators[0])
+        )
+        return (text.lower() in message) == isinstance(test.ops[0], ast.In) if is_about_the_error else None
+    return False if _MEMORY.search(ast.unparse(test)) else None
+
+
+def _last_name(function: ast.expr) -> str:
+    return getattr(function, "attr", None) or getattr(function, "id", "")
+
+
+def _may_have_a_handler(code: CodeType, offset: int) -> bool:
+    """For code without source, such as that of `python -c`. Any `try` around the call counts."""
+    if any(map(_EXPECTING_CONTEXTS.fullmatch, code.co_names)):
+        return True
+    listing = dis.Bytecode(code)
+    steps = list(listing)
+    if not hasattr(listing, "exception_entries"):  # Before Python 3.11.
+        return any(step.opname == "SETUP_FINALLY" and step.offset < offset < step.argval for step in steps)
+    opening = {first.offset: (first.opname, second.opname) for first, second in zip(steps, steps[1:])}
+    while entry := next((each for each in listing.exception_entries if each.start <= offset < each.end), None):
+        first, second = opening.get(offset := entry.target, ("", ""))
+        if first == "PUSH_EXC_INFO" and second != "WITH_EXCEPT_START":
+            return True
+    return False

@@ -1,0 +1,51 @@
+"""Keeps the package's own failures out of the program, and holds strict mode."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from dtype_autofix.core import callsites, events, registry
+from dtype_autofix.intercept.calls import Decline, Function
+
+FAILED: Any = object()
+
+
+class DeliberateError(RuntimeError):
+    """An error that a patch means the program to get, so the guard lets it through."""
+
+
+class Refusal(DeliberateError):
+    """A rule refuses a call that the library would have let through, so that a rule further out can repair it."""
+
+
+class StrictModeError(DeliberateError):
+    """A fault that would have been repaired was met under DTYPE_AUTOFIX=strict."""
+
+
+def guarded(patch: str, function: Function, *args: Any) -> Any:
+    """Run a piece of a patch. If it raises, warn once and return FAILED."""
+    try:
+        return function(*args)
+    except (Decline, DeliberateError):
+        raise
+    except Exception as error:
+        events.trouble(f"{patch} failed, so the call goes on without it: {error!r}", once_for=patch)
+        return FAILED
+
+
+def refuse_if_strict(patch: str, repair: events.Repair | None, warning: str = "") -> None:
+    if registry.current_settings().mode == "strict":
+        fault = events.Fault(patch, callsites.innermost(), repair, warning)
+        raise StrictModeError(f"{events.PREFIX} {fault.describe('DTYPE_AUTOFIX=strict refuses to repair')}")
+
+
+def announce(patch: str, repair: events.Repair, site: callsites.CallSite | None = None) -> None:
+    """For a repair that shows only after its call has returned. Any other goes into its rule's plan."""
+    refuse_if_strict(patch, repair)
+    events.publish(events.Fault(patch, site or callsites.innermost(), repair))
+
+
+def warn_of(patch: str, warning: str) -> None:
+    """For a fault that raises nothing and is not repaired."""
+    refuse_if_strict(patch, None, warning)
+    events.publish(events.Fault(patch, callsites.innermost(), warning=warning))

@@ -1,0 +1,85 @@
+"""How a patch says which calls its rules are about.
+
+A table has one row for each target: its path under the owner, and the names of its parameters. A function that is
+written in Python knows its own names, so a path alone will do.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import wrapt
+
+from dtype_autofix.intercept import dispatch, targets
+from dtype_autofix.intercept.calls import Call, Function, Plan, Rule
+
+Decide = Callable[[Call], "Plan | None"]
+
+
+def on_refusal(
+    owner: Any,
+    table: Mapping[str, str] | str,
+    decide: Decide,
+    foresee: Callable[[Call], bool] | None = None,
+    spares_fallbacks: bool = False,
+) -> list[AddRule]:
+    """The rule sees only calls that have raised. Nearly every rule is of this kind."""
+    return _rows(owner, table, Rule("", dispatch.ON_REFUSAL, (), decide, None, foresee, spares_fallbacks))
+
+
+def before(owner: Any, table: Mapping[str, str] | str, decide: Decide, when: Function | None = None) -> list[AddRule]:
+    """For a fault that raises nothing. The rule may read metadata, and nothing that a mode or a tracer records."""
+    return _rows(owner, table, Rule("", dispatch.BEFORE, (), decide, when))
+
+
+def after(owner: Any, table: Mapping[str, str] | str, decide: Decide, when: Function | None = None) -> list[AddRule]:
+    """For a result that is wrong without an error."""
+    return _rows(owner, table, Rule("", dispatch.AFTER, (), decide, when))
+
+
+def _rows(owner: Any, table: Mapping[str, str] | str, rule: Rule) -> list[AddRule]:
+    if isinstance(table, str):
+        return [AddRule(owner, table, rule)]
+    # A release that lacks a public operator lacks its fault too. A private name that has gone skips the patch.
+    paths = [path for path in table if path.startswith("_") or _exists(owner, path)]
+    return [AddRule(owner, path, rule._replace(names=tuple(table[path].split()))) for path in paths]
+
+
+def _exists(owner: Any, path: str) -> bool:
+    return functools.reduce(lambda parent, name: getattr(parent, name, None), path.split("."), owner) is not None
+
+
+class AddRule:
+    """The change that adds one rule to one target. The first such change wraps the target, and the last unwraps it."""
+
+    def __init__(self, owner: Any, path: str, rule: Rule, kind: type[targets.Target] | None = None) -> None:
+        self._owner, self._name, _ = wrapt.resolve_path(owner, path)
+        self._rule, self._kind = rule, kind
+        function = self._current()
+        is_operator = not inspect.isfunction(function) or path.startswith("Tensor.")
+        if kind is None and is_operator and getattr(owner, "__name__", "") == "torch":
+            from dtype_autofix.intercept.builtins import Builtin
+
+            self._kind = Builtin
+        if not rule.names and inspect.isfunction(inspect.unwrap(function)):
+            parameters = inspect.signature(function).parameters.values()
+            self._rule = rule._replace(names=tuple(p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD))
+
+    def _current(self) -> Any:
+        function = getattr(self._owner, self._name)
+        return getattr(function, "__func__", function)
+
+    def apply(self, patch_id: str) -> None:
+        function = self._current()
+        self._rule = self._rule._replace(patch=patch_id)
+        self._target = targets.by_wrapper.get(function) or (self._kind or targets.Target)(
+            self._owner, self._name, function
+        )
+        if not any(rule[:4] == self._rule[:4] for rule in self._target.rules):
+            self._target.set_rules([*self._target.rules, self._rule])
+
+    def undo(self) -> None:
+        self._target.set_rules([rule for rule in self._target.rules if rule is not self._rule])

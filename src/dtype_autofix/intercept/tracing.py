@@ -1,0 +1,65 @@
+"""What torch is doing around a call: tracing it, casting it or watching it."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dtype_autofix.core import gates
+
+_RELEASE = gates.release(torch.__version__)
+RELEASE = _RELEASE.release if _RELEASE else (sys.maxsize,)
+_SYMBOLIC = ("FakeTensor", "FunctionalTensor")
+_top_saved_tensor_hooks = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)
+
+
+def is_symbolic(value: Any) -> bool:
+    return type(value).__name__ in _SYMBOLIC
+
+
+def tracer(args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
+    if torch._C._is_tracing():
+        return "jit"
+    for index in range(torch._C._len_torch_dispatch_stack()):
+        if type(torch._C._get_dispatch_stack_at(index)).__name__ in ("FakeTensorMode", "ProxyTorchDispatchMode"):
+            return "graph"
+    return "graph" if is_symbolic(args[0] if args else next(iter(kwargs.values()), None)) else None
+
+
+def compiler_backend() -> str | None:
+    """The name of the backend of the torch.compile that is running in this thread, if one is."""
+    translator = dynamo_translator()
+    return translator and str(getattr(translator.output.compiler_fn, "__name__", ""))
+
+
+def dynamo_translator() -> Any:
+    converter = sys.modules.get("torch._dynamo.symbolic_convert")
+    return getattr(getattr(converter, "tls", None), "current_tx", None)
+
+
+def keeps_torchs_kernels() -> bool:
+    """Inductor writes its own kernels for all but products, convolutions and attention, and they take any mix."""
+    return compiler_backend() != "inductor"
+
+
+def values_are_hidden(tensor: Tensor) -> bool:
+    return is_symbolic(tensor) or tensor.is_meta or (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
+
+
+def refusal_is_observed() -> bool:
+    """Whether skipping a refused attempt could be noticed. Checkpointing counts the tensors that the attempt saves."""
+    if torch._C._len_torch_dispatch_stack():
+        return True
+    return torch.is_grad_enabled() and (_top_saved_tensor_hooks is None or _top_saved_tensor_hooks(True) is not None)
+
+
+def autocast_dtype(device_type: str) -> torch.dtype | None:
+    if RELEASE >= (2, 4):
+        enabled = torch._C._is_autocast_available(device_type) and torch.is_autocast_enabled(device_type)
+        return torch.get_autocast_dtype(device_type) if enabled else None
+    if device_type == "cpu":
+        return torch.get_autocast_cpu_dtype() if torch.is_autocast_cpu_enabled() else None
+    return torch.get_autocast_gpu_dtype() if torch.is_autocast_enabled() else None

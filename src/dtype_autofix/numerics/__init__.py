@@ -1,0 +1,1 @@
+"""The rules of arithmetic that several patches follow."""

@@ -1,0 +1,36 @@
+"""What the patches of scaled_dot_product_attention have to know about it."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from dtype_autofix.intercept.calls import Call
+from dtype_autofix.numerics import casting
+
+OPERANDS = ("query", "key", "value")
+TABLE = {"nn.functional.scaled_dot_product_attention": "query key value attn_mask"}
+
+
+def is_plain_call(call: Call) -> bool:
+    mask = call.get("attn_mask")
+    return all(casting.is_float(call.get(name)) for name in OPERANDS) and (mask is None or casting.is_plain(mask))
+
+
+def runs_torchs_kernel(call: Call) -> bool:
+    """Only torch's own composite kernel is known to have these faults, and not one that a library has registered."""
+    if not is_plain_call(call):
+        return False
+    device = call.get("query").device.type.upper()
+    key = device if hasattr(torch._C.DispatchKey, f"Autograd{device}") else "PrivateUse1"
+    return device == "META" or not (_has_kernel(key) or _has_kernel(f"Autograd{key}"))
+
+
+def seen_by_kernel(operand: Tensor) -> torch.dtype:
+    """Old releases do not autocast attention on the CPU."""
+    lowered = casting.after_autocast(operand)
+    return lowered if lowered is operand.dtype or not operand.is_cpu or _has_kernel("AutocastCPU") else operand.dtype
+
+
+def _has_kernel(key: str) -> bool:
+    return torch._C._dispatch_has_kernel_for_dispatch_key("aten::scaled_dot_product_attention", key)

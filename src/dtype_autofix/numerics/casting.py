@@ -1,0 +1,76 @@
+"""The casting rules that every patch follows."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dtype_autofix.core.events import Repair
+from dtype_autofix.intercept import dynamo, tracing
+from dtype_autofix.numerics import values
+
+HALVES = (torch.float16, torch.bfloat16)
+FLOATS = (*HALVES, torch.float32, torch.float64)
+"""Not float8, whose tensors mean nothing without their scales."""
+INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
+
+TOO_LARGE = "the cast would turn finite values into inf."
+
+
+def is_plain(value: Any) -> bool:
+    """Subclasses (quantized, sharded, nested) have dtype rules of their own, so no patch touches them."""
+    if type(value) is not Tensor and type(value) is not torch.nn.Parameter and not tracing.is_symbolic(value):
+        return False
+    # Dynamo meets no strided nested tensors, and asking would leave a node in its graph.
+    return value.layout is torch.strided and (dynamo.is_tracing() or not value.is_nested)
+
+
+def is_float(value: Any) -> bool:
+    return is_plain(value) and value.dtype in FLOATS
+
+
+def loses_precision(source: torch.dtype, target: torch.dtype) -> bool:
+    if source is target or source not in FLOATS:
+        return False
+    return target is not torch.float64 and not (target is torch.float32 and source in HALVES)
+
+
+def can_overflow(source: torch.dtype, target: torch.dtype) -> bool:
+    return loses_precision(source, target) and source is not torch.float16
+
+
+def repair_of(subject: str, source: torch.dtype, target: torch.dtype) -> Repair:
+    return Repair(subject, source, target, loses_precision(source, target))
+
+
+def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """Cast between floats. The rule declines if that makes a finite value infinite."""
+    result = tensor.to(dtype)
+    if not can_overflow(tensor.dtype, dtype):
+        return result
+    # A finite sum settles nearly every call in one pass.
+    total = None if tracing.values_are_hidden(result) else values.read(result.detach().sum())
+    if total is not None and math.isfinite(total):
+        return result
+    return values.require((result.isinf() == tensor.isinf()).all(), result, TOO_LARGE)
+
+
+def after_autocast(tensor: Tensor) -> torch.dtype:
+    """The dtype that an operand has once autocast has lowered it, in an operator that autocast lowers."""
+    lowered = tracing.autocast_dtype(tensor.device.type)
+    return lowered if lowered and tensor.dtype in FLOATS and tensor.dtype is not torch.float64 else tensor.dtype
+
+
+def is_sure_to_be_refused(first: Tensor, second: Tensor) -> bool:
+    """For an operator that wants one dtype. Other devices have kernels of their own, and some of those promote."""
+    return first.device.type in ("cpu", "cuda") and after_autocast(first) is not after_autocast(second)
+
+
+def rounds_integers(tensor: Tensor, dtype: torch.dtype) -> bool:
+    """Whether a cast to a float dtype may change one of the tensor's integers. float32 is exact up to 2**24."""
+    if tensor.dtype not in INTEGERS or torch.iinfo(tensor.dtype).max <= 2 / torch.finfo(dtype).eps:
+        return False
+    return tracing.values_are_hidden(tensor) or not values.read((tensor.to(dtype).to(tensor.dtype) == tensor).all())

@@ -1,0 +1,91 @@
+"""Checks the values that a repair depends on, in eager code and in graphs."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dtype_autofix.core.events import PREFIX
+from dtype_autofix.intercept import tracing
+from dtype_autofix.intercept.calls import Decline
+
+# Older releases of inductor drop _assert_async without a word.
+_GRAPHS_KEEP_ASSERTIONS = tracing.RELEASE >= (2, 13)
+
+
+def read(tensor: Tensor) -> Any:
+    """The tensor as Python numbers. None in a graph or under vmap, where values cannot steer a program."""
+    if tracing.values_are_hidden(tensor):
+        return None
+    try:
+        return tensor.tolist() if tensor.dim() else tensor.item()
+    except RuntimeError:
+        return None
+
+
+def require(condition: Tensor, value: Tensor, otherwise: str) -> Tensor:
+    """`value`, if the condition holds. If not, the rule declines. A graph cannot branch, so it raises as it runs."""
+    while not tracing.values_are_hidden(condition) and torch._C._functorch.is_functorch_wrapped_tensor(condition):
+        condition = torch._C._functorch.get_unwrapped(condition)
+        condition = condition.all() if torch._C._functorch.is_batchedtensor(condition) or condition.dim() else condition
+    if (holds := read(condition)) is not None:
+        if not holds:
+            raise Decline(otherwise)
+        return value
+    if _GRAPHS_KEEP_ASSERTIONS:
+        torch._assert_async(condition, f"{PREFIX} {otherwise}")  # Without a message, inductor drops it.
+        return value
+    if condition.is_cuda and not tracing.is_symbolic(condition) and torch.cuda.is_current_stream_capturing():
+        raise Decline("its values have to be checked, and a CUDA graph is being captured.")
+    _define_operator()
+    # The product keeps the check from being removed as dead code.
+    return value * torch.ops.dtype_autofix.require(condition, f"{PREFIX} {otherwise}")
+
+
+@functools.cache
+def _define_operator() -> Any:
+    def check(condition: Tensor, message: str) -> Tensor:
+        if not condition:
+            raise RuntimeError(message)
+        return condition.clone()
+
+    library = torch.library.Library("dtype_autofix", "DEF")
+    library.define("require(Tensor condition, str message) -> Tensor")
+    library.impl("require", check, "CompositeExplicitAutograd")
+    library.impl("require", lambda condition, message: torch.empty_like(condition), "Meta")
+    return library
+
+
+def require_zeros_and_ones(tensor: Tensor, otherwise: str) -> Tensor:
+    return tensor if tensor.dtype is torch.bool else require(((tensor == 0) | (tensor == 1)).all(), tensor, otherwise)
+
+
+class LastVerdict:
+    """What was last read from a tensor. The layers of a model share their mask, so the device is waited for once."""
+
+    def __init__(self) -> None:
+        self._last: tuple[Any, Any, Any] = (lambda: None, None, None)
+
+    def of(self, tensor: Tensor, measure: Callable[[Tensor], Tensor]) -> Any:
+        base, state, verdict = self._last
+        if state is None or base() is not _base_of(tensor) or state != _state_of(tensor):
+            self.keep(tensor, verdict := read(measure(tensor)))
+        return verdict
+
+    def keep(self, tensor: Tensor, verdict: Any) -> None:
+        if verdict is not None and not tracing.values_are_hidden(tensor):
+            self._last = (weakref.ref(_base_of(tensor)), _state_of(tensor), verdict)
+
+
+def _base_of(tensor: Tensor) -> Tensor:
+    return tensor if tensor._base is None else tensor._base
+
+
+def _state_of(tensor: Tensor) -> tuple[Any, ...] | None:
+    """None for a tensor from inference mode, which keeps no count of the writes to it."""
+    return None if tensor.is_inference() else (tensor._version, tensor.shape, tensor.stride(), tensor.storage_offset())

@@ -1,0 +1,1 @@
+"""The subscribers to core's events: notices, counts and the log."""

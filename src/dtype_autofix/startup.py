@@ -1,0 +1,42 @@
+"""Joins the layers when the first watched library has been imported."""
+
+from __future__ import annotations
+
+import threading
+from types import ModuleType
+from typing import Any
+
+from dtype_autofix.advice import crashes
+from dtype_autofix.core import engine, events, registry
+from dtype_autofix.output import counts, notices
+
+_first_call = threading.Lock()
+
+
+def library_imported(module: ModuleType | None, watched: set[str]) -> None:
+    """`watched` is the import hook's set of module names. The engine adds the ones that the patches need."""
+    settings = registry.current_settings()
+    if settings.mode == "off":
+        return
+    engine.watch_through(watched)
+    if _first_call.acquire(blocking=False):
+        events.trouble_subscribers.append(notices.warn)
+        events.fault_subscribers.extend([counts.add, notices.announce])
+        if settings.log_folder:
+            from dtype_autofix.output import log
+
+            events.fault_subscribers.append(log.add)
+        for problem in registry.problems():
+            events.trouble(problem)
+        crashes.watch()
+    engine.modules_imported(module)
+
+
+def status(is_installed: bool) -> dict[str, Any]:
+    fired = counts.by_patch()
+    states = {name: engine.state_of(name, is_installed) for name in registry.patch_ids()}
+    return {
+        "mode": registry.current_settings().mode,
+        "installed": is_installed,
+        "patches": {name: {**state._asdict(), "fired": fired[name]} for name, state in states.items()},
+    }
