@@ -37,4 +37,4 @@ def _cast_source(call: Call) -> Plan | None:
     if destination.dtype not in casting.FLOATS:
         return None
     repair = casting.repair_of("the source of an indexed write", source.dtype, destination.dtype)
-    return Plan([repair], call=call.replace(**{call.names[-1]: casting.cast(source, destination.dtype)}))
+    return Plan([repair], mend={call.names[-1]: casting.to(destination.dtype)})

@@ -55,7 +55,7 @@ def _cast_input(call: Call) -> Plan | None:
     if not _is_mixed(input, weight):
         return None
     repair = casting.repair_of("a layer's input", input.dtype, weight.dtype)
-    return Plan([repair], call=call.replace(input=casting.cast(input, weight.dtype)))
+    return Plan([repair], mend={"input": casting.to(weight.dtype)})
 
 
 def _product_will_refuse(call: Call) -> bool:

@@ -70,7 +70,7 @@ def _mend_floats(call: Call) -> Plan | None:
     dtype = _real_dtype(call)
     odd = {name: operand for name, operand in operands.items() if operand.dtype is not dtype}
     repairs = [casting.repair_of(f"a loss's {name}", operand.dtype, dtype) for name, operand in odd.items()]
-    return Plan(repairs, call=call.replace(**{name: casting.cast(operand, dtype) for name, operand in odd.items()}))
+    return Plan(repairs, mend=dict.fromkeys(odd, casting.to(dtype)))
 
 
 def _mend_integers(call: Call) -> Plan | None:

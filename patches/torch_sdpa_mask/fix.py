@@ -71,8 +71,13 @@ def _mend_misread_mask(call: Call) -> Plan | None:
 
 def _cast_mask(call: Call, dtype: torch.dtype) -> Plan:
     mask = call.get("attn_mask")
-    mended, lossy = (masks.from_floats if mask.is_floating_point() else masks.from_integers)(mask, dtype)
+    convert, lossy = (masks.for_floats if mask.is_floating_point() else masks.for_integers)(mask, dtype)
+    repairs = [Repair("the attention mask", mask.dtype, dtype, lossy)]
+    if not hidden_rows.has_the_faulty_kernel(mask.device) and not (mask.is_cuda and mask.dtype is torch.float32):
+        return Plan(repairs, mend={"attn_mask": convert})
+    # On a GPU, what has to be done depends on the kernel and the length, so each call is looked at afresh.
+    mended = convert(mask)
     if hidden_rows.are_fatal(call.replace(attn_mask=mended), dtype):
         mended = hidden_rows.written_as_infinity(mended, dtype)
         hidden_rows.mark_as_safe(mended)
-    return Plan([Repair("the attention mask", mask.dtype, dtype, lossy)], call=call.replace(attn_mask=mended))
+    return Plan(repairs, call=call.replace(attn_mask=mended))

@@ -42,7 +42,7 @@ def _generation(device: torch.device) -> int:
 
 
 def may_be_in(mask: Tensor) -> bool:
-    return tracing.values_are_hidden(mask) or _has_hidden_rows.of(mask, lambda mask: _rows(mask).any()) is not False
+    return _has_hidden_rows.of(mask, lambda mask: _rows(mask).any()) is not False
 
 
 def mark_as_safe(mask: Tensor) -> None:

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from dtype_autofix.intercept import tracing
-from dtype_autofix.intercept.calls import Decline
+from dtype_autofix.intercept.calls import Decline, Function
 from dtype_autofix.numerics import casting, values
 
 _DOUBTFUL = (
@@ -18,32 +20,53 @@ _DOUBTFUL = (
 _bounds, _highest = values.LastVerdict(), values.LastVerdict()
 
 
-def from_integers(mask: Tensor, dtype: torch.dtype) -> tuple[Tensor, bool]:
+def for_integers(mask: Tensor, dtype: torch.dtype) -> tuple[Function, bool]:
+    reading = _reading_of(mask, dtype)
+    return functools.partial(_from_integers, reading, dtype), reading not in ("ones", "additive")
+
+
+def _reading_of(mask: Tensor, dtype: torch.dtype) -> str | None:
+    """None in a graph, which holds both readings and chooses as it runs."""
     if mask.numel() == 0:
         raise Decline(_DOUBTFUL)
-    bounds = _bounds.of(mask, lambda mask: torch.stack([mask.min(), mask.max()]))
-    lowest, highest = bounds or (mask.min().long(), mask.max().long())
-    ones_attend = (lowest >= 0) & (highest == 1)
-    is_additive = (highest <= 0) & ((lowest < -2) | ((lowest == -2) & (highest == 0)))
-    if bounds is None:  # A graph holds both readings, and chooses as it runs.
-        mask = values.require(ones_attend | is_additive, mask, _DOUBTFUL)
-        return torch.where(ones_attend, _hiding_zeros(mask, dtype), _saturated(mask, dtype)), True
-    if ones_attend:
-        return _hiding_zeros(mask, dtype), False
-    if not is_additive:
+    if (bounds := _bounds.of(mask, lambda mask: torch.stack([mask.min(), mask.max()]))) is None:
+        return None
+    if _ones_attend(*bounds):
+        return "ones"
+    if not _is_additive(*bounds):
         raise Decline(_DOUBTFUL)
-    return _saturated(mask, dtype), lowest < -2 / torch.finfo(dtype).eps
+    return "rounded" if bounds[0] < -2 / torch.finfo(dtype).eps else "additive"
 
 
-def from_floats(mask: Tensor, dtype: torch.dtype) -> tuple[Tensor, bool]:
+def _ones_attend(lowest: Any, highest: Any) -> Any:
+    return (lowest >= 0) & (highest == 1)
+
+
+def _is_additive(lowest: Any, highest: Any) -> Any:
+    return (highest <= 0) & ((lowest < -2) | ((lowest == -2) & (highest == 0)))
+
+
+def _from_integers(reading: str | None, dtype: torch.dtype, mask: Tensor) -> Tensor:
+    if _reading_of(mask, dtype) != reading:  # The plan was made for an earlier mask.
+        raise Decline(_DOUBTFUL)
+    if reading is not None:
+        return _hiding_zeros(mask, dtype) if reading == "ones" else _saturated(mask, dtype)
+    bounds = mask.min().long(), mask.max().long()
+    mask = values.require(_ones_attend(*bounds) | _is_additive(*bounds), mask, _DOUBTFUL)
+    return torch.where(_ones_attend(*bounds), _hiding_zeros(mask, dtype), _saturated(mask, dtype))
+
+
+def for_floats(mask: Tensor, dtype: torch.dtype) -> tuple[Function, bool]:
+    return functools.partial(_from_floats, dtype), casting.loses_precision(mask.dtype, dtype)
+
+
+def _from_floats(dtype: torch.dtype, mask: Tensor) -> Tensor:
     if casting.can_overflow(mask.dtype, dtype) and mask.numel():
-        highest = None if tracing.values_are_hidden(mask) else _highest.of(mask, lambda mask: mask.detach().max())
+        highest = _highest.of(mask, lambda mask: mask.detach().max())
         if highest is None or highest > torch.finfo(dtype).max:
             mask = values.require((mask.to(dtype).isposinf() == mask.isposinf()).all(), mask, casting.TOO_LARGE)
     mended = _saturated(mask, dtype)
-    if _infinity_is_safe(mask):
-        mended = mended.masked_fill(mask.isneginf(), -math.inf)
-    return mended, casting.loses_precision(mask.dtype, dtype)
+    return mended.masked_fill(mask.isneginf(), -math.inf) if _infinity_is_safe(mask) else mended
 
 
 def _saturated(mask: Tensor, dtype: torch.dtype) -> Tensor:

@@ -27,5 +27,5 @@ def _mend_operands(call: Call) -> Plan | None:
     if seen.issuperset(casting.HALVES):
         raise Decline("float16 meets bfloat16, and neither can hold the other's values.")
     narrowest, *_, widest = (dtype for dtype in casting.FLOATS if dtype in seen)
-    mended = {name: casting.cast(operand, narrowest) for name, operand in operands.items()}
-    return Plan([Repair("query, key and value", widest, narrowest, True)], call=call.replace(**mended))
+    mend = {name: casting.to(narrowest) for name, operand in operands.items() if operand.dtype is not narrowest}
+    return Plan([Repair("query, key and value", widest, narrowest, True)], mend=mend)

@@ -49,7 +49,7 @@ def _mend_builder(reads_bare_names: bool, call: Call) -> Plan | None:
     # The auto classes copy a correct keyword into the config that they pass here.
     copies = dtype not in (None, "auto") and "torch_dtype" in getattr(config, "__dict__", ())
     commit = functools.partial(setattr, config, "torch_dtype", dtype) if copies else None
-    return Plan(repairs, commit, call._replace(kwargs=kwargs))
+    return Plan(repairs, commit, call=call._replace(kwargs=kwargs))
 
 
 def _mend_config_reader(call: Call) -> Plan | None:

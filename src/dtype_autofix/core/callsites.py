@@ -26,6 +26,11 @@ class CallSite(NamedTuple):
 
 
 def innermost(frame: FrameType | None = None) -> CallSite:
+    frame = users_frame(frame or sys._getframe(1))
+    return CallSite(frame.f_code.co_filename, frame.f_lineno)
+
+
+def users_frame(frame: FrameType | None = None) -> FrameType:
     """The nearest frame of the user's own code or, failing that, of any package that is not a patched library."""
     best = frame = frame or sys._getframe(1)
     nearest = _LIBRARY
@@ -34,7 +39,7 @@ def innermost(frame: FrameType | None = None) -> CallSite:
         if distance < nearest:
             best, nearest = frame, distance
         frame = frame.f_back
-    return CallSite(best.f_code.co_filename, best.f_lineno)
+    return best
 
 
 def model_call() -> CallSite | None:

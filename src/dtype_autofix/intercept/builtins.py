@@ -12,23 +12,26 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dtype_autofix.intercept import compilers, dispatch, dynamo, fallbacks, tracing
-from dtype_autofix.intercept.calls import Call, Function
+from dtype_autofix.core import engine
+from dtype_autofix.intercept import compilers, dispatch, dynamo, targets, tracing
+from dtype_autofix.intercept.calls import Call, Function, Plan, Rule
 from dtype_autofix.intercept.guard import FAILED, guarded
-from dtype_autofix.intercept.targets import Target
+from dtype_autofix.intercept.shortcuts import Shortcuts
 
 _NAMESPACES = ("functional", "nn.functional", "linalg", "fft", "special")
 _PRIVATE_NAMESPACES = ("_C", "_C._nn", "_C._linalg", "_C._fft", "_C._special")
-_MAX_REMEMBERED = 512
 _has_override = torch.overrides.has_torch_function
+_jit_has_traced = False
 
 
-class Builtin(Target):
+class Builtin(targets.Target):
     def __init__(self, owner: Any, name: str, original: Function) -> None:
         self._is_method = isinstance(owner, type)
         # The others tell modes and subclasses their own old self, so `func is torch.matmul` would be false there.
         self._names_its_wrapper = not inspect.isfunction(original) and getattr(original, "__module__", "") != "torch"
-        self._refused_before: dict[tuple[Any, ...], Any] = {}
+        self._shortcuts: Shortcuts | None = None
+        self.is_alert = not self._names_its_wrapper
+        """Whether a call with a plain tensor needs any look at all. The hottest builtins need none."""
         super().__init__(owner, name, original)
         self.places = self.places if self._is_method else _places(owner, name, original)
         # pickle and fx find a function by these.
@@ -38,87 +41,95 @@ class Builtin(Target):
         compilers.introduce(self.wrapper, original)
 
     def _build(self, name: str) -> Function:
-        target, original, outside, untouched = self, self.original, dynamo.outside, dispatch.UNTOUCHED
-        has_override, plain = _has_override, Tensor
-        dispatch_modes, jit_is_tracing = torch._C._len_torch_dispatch_stack, torch._C._is_tracing
+        target, original, outside, untouched, plain = self, self.original, dynamo.outside, dispatch.UNTOUCHED, Tensor
 
         def wrapper(*args: Any, **kwargs: Any) -> Any:
-            if (
-                not (args and type(args[0]) is plain)
-                or has_override(args)
-                or (kwargs and has_override((*kwargs.values(),)))
-                or target.looks_first
-                or dispatch_modes()
-                or jit_is_tracing()
-            ):
+            if not (args and type(args[0]) is plain) or (target.is_alert and target.wants_a_look(args, kwargs)):
                 # A builtin that is kept as a class attribute does not bind self, but a function does.
-                if args and not isinstance(args[0], plain) and outside(_keeps, type(args[0]), path):
+                if args and not isinstance(args[0], plain) and outside(_keeps, type(args[0]), target.path):
                     return target.wrapper(*args[1:], **kwargs)
-                if dynamo.is_tracing():
-                    return original(*args, **kwargs)
-                # A mode or a subclass goes first. If it makes the call, the call comes by here again.
-                if overriders := outside(_overriders, args, kwargs):
-                    if target._names_its_wrapper:
-                        return original(*args, **kwargs)
-                    return torch.overrides.handle_torch_function(target.wrapper, overriders, *args, **kwargs)
                 outcome = outside(target.look_first, args, kwargs)
                 if outcome is not untouched:
                     return outcome
             try:
-                return original(*args, **kwargs)
+                return original(*args, **kwargs) if kwargs else original(*args)
             except Exception as error:
                 outcome = outside(target.repair, args, kwargs, error)
                 if outcome is untouched:
                     raise
                 return outcome
 
-        path = f"Tensor.{name}" if self._is_method else original.__name__
-        return self.named(wrapper, path, globals())
+        self.path = f"Tensor.{name}" if self._is_method else original.__name__
+        return self.named(wrapper, self.path, globals())
+
+    def set_rules(self, rules: list[Rule]) -> None:
+        super().set_rules(rules)
+        self._shortcuts = None
+        self.is_alert = bool(self.is_alert or self.tests or _jit_has_traced)
+        for test in filter(None, self.tests):
+            dynamo.skip_frames_of(test)
+
+    def wants_a_look(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        try:
+            if self._shortcuts or _has_override(args) or (kwargs and _has_override((*kwargs.values(),))):
+                return True
+            for test in self.tests:
+                if test is None or test(*args, **kwargs):
+                    return True
+            return _jit_has_traced and torch._C._is_tracing()
+        except Exception:  # It will be run again, behind the guard.
+            return True
 
     def look_first(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        tracer = guarded("the test for tracers", tracing.tracer, args, kwargs)
-        if tracer is FAILED:
-            return dispatch.UNTOUCHED
-        if tracer:
-            return dispatch.attempt(self.rules, Call(self.original, args, kwargs, tracer))
-        if self._refused_before and _signature(args, kwargs) in self._refused_before:
-            outcome = dispatch.repair(self.rules, Call(self.original, args, kwargs), None)
+        # A mode or a subclass goes first. If it makes the call, the call comes by here again.
+        if _has_override(operands := _flattened(args, kwargs)):
+            if self._names_its_wrapper:
+                return self.original(*args, **kwargs)
+            overriders = [each for each in operands if type(each) is not Tensor]  # As when C++ hands a call over.
+            return torch.overrides.handle_torch_function(self.wrapper, overriders, *args, **kwargs)
+        if self._shortcuts and not (_jit_has_traced and torch._C._is_tracing()):
+            # Where there are other rules, the mended call may be theirs.
+            outcome = self._shortcuts.take(self.wrapper if self.rules[1:] else self.original, args, kwargs, 2)
             if outcome is not dispatch.UNTOUCHED:
                 return outcome
-        return dispatch.look_first(self.rules, self.original, args, kwargs)
+        if _jit_has_traced or not (args and type(args[0]) is Tensor):
+            tracer = guarded("the test for tracers", tracing.tracer, operands)
+            if tracer and tracer is not FAILED:
+                return dispatch.attempt(self.rules, Call(self.original, args, kwargs, tracer))
+        return dispatch.look_first(self.rules, self.original, args, kwargs) if self.tests else dispatch.UNTOUCHED
 
     def repair(self, args: tuple[Any, ...], kwargs: dict[str, Any], error: Exception) -> Any:
-        outcome = super().repair(args, kwargs, error)
-        # A refusal costs more than most repairs, so the same call is mended first from now on.
-        if outcome is not dispatch.UNTOUCHED and (signature := _signature(args, kwargs)):
-            if len(self._refused_before) >= _MAX_REMEMBERED:
-                self._refused_before.clear()
-            self._refused_before[signature] = fallbacks.calling_frame().f_code  # Its id is part of the signature.
-            self.looks_first = True
-        return outcome
+        if _has_override(operands := _flattened(args, kwargs)):
+            return dispatch.UNTOUCHED
+        tracer = guarded("the test for tracers", tracing.tracer, operands)
+        call = Call(self.original, args, kwargs, None if tracer is FAILED else tracer)
+        if call.tracer:
+            guarded("the test for tracers", tracing.drop_refused_node)
+        return dispatch.repair(self.rules, call, error, self._add_shortcut)
+
+    def _add_shortcut(self, call: Call, rule: Rule, plan: Plan) -> None:
+        if plan.mend:
+            self._shortcuts, self.is_alert = self._shortcuts or Shortcuts(), True
+            self._shortcuts.add(self.wrapper.__code__, call, rule, plan)
 
 
-def _signature(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...] | None:
-    signature = guarded("the memory of refusals", _everything_that_a_refusal_depends_on, args, kwargs)
-    return None if signature is FAILED else signature
+dynamo.skip_frames_of(Builtin.wants_a_look)
 
 
-def _everything_that_a_refusal_depends_on(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...] | None:
-    if tracing.refusal_is_observed():
-        return None
-    frame, device = fallbacks.calling_frame(), None
-    parts: list[Any] = [id(frame.f_code), frame.f_lasti, *kwargs]
-    for value in _flattened(args, kwargs):
-        if isinstance(value, Tensor):
-            if value.is_nested:  # It has no shape.
-                return None
-            device = value.device
-            parts += type(value), value.dtype, device, value.shape, value.layout
-        elif value is None or type(value) in (int, float, bool, str, torch.dtype):
-            parts += type(value), value
-        else:
-            return None
-    return (*parts, device and tracing.autocast_dtype(device.type))
+def _alert_every_builtin(call: Call) -> None:
+    """torch.jit.trace does not survive a refusal, so from its first use on each call asks whether it is being traced."""
+    global _jit_has_traced
+    _jit_has_traced = True
+    for target in list(targets.by_wrapper.values()):
+        if isinstance(target, Builtin):
+            target.is_alert = True
+
+
+# Every way of tracing calls this function first.
+engine.when_imported(
+    "torch.jit._trace",
+    lambda jit: targets.watch(jit, "_create_interpreter_name_lookup_fn", dispatch.BEFORE, _alert_every_builtin),
+)
 
 
 def _flattened(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
@@ -129,12 +140,6 @@ def _flattened(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
         else:
             values.append(value)
     return values
-
-
-def _overriders(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
-    """Empty if no mode or subclass has a say. Plain tensors are left out, as they are when C++ hands a call over."""
-    values = _flattened(args, kwargs)
-    return [None, *(value for value in values if type(value) is not Tensor)] if _has_override(values) else []
 
 
 @dynamo.runs_when_traced

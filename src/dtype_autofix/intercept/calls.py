@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from dtype_autofix.core.events import Repair
@@ -22,18 +22,19 @@ class Call(NamedTuple):
     outcome: Any = None
     """The error, for a rule that runs on refusal. The result, for one that runs after the call."""
 
-    def get(self, name: str, default: Any = None) -> Any:
-        if name in self.names[: len(self.args)]:
-            return self.args[self.names.index(name)]
-        return self.kwargs.get(name, default)
+    def place_of(self, name: int | str) -> int | str:
+        """The position of an argument that was given by position, and otherwise its name."""
+        return self.names.index(name) if name in self.names[: len(self.args)] else name
 
-    def replace(self, /, **values: Any) -> Call:
+    def get(self, name: int | str) -> Any:
+        place = self.place_of(name)
+        return self.kwargs.get(place) if isinstance(place, str) else self.args[place]
+
+    def replace(self, values: Mapping[Any, Any] = {}, /, **more: Any) -> Call:
         args, kwargs = list(self.args), dict(self.kwargs)
-        for name, value in values.items():
-            if name in self.names[: len(args)]:
-                args[self.names.index(name)] = value
-            else:
-                kwargs[name] = value
+        for name, value in {**values, **more}.items():
+            place = self.place_of(name)
+            (kwargs if isinstance(place, str) else args)[place] = value  # type: ignore[index]
         return Call(self.function, tuple(args), kwargs, self.tracer, self.names)
 
     def run(self) -> Any:
@@ -47,6 +48,11 @@ class Plan(NamedTuple):
     """Strict mode refuses these first. They are announced last, once the call has succeeded."""
     commit: Callable[[], None] | None = None
     """Changes the program's state, whole or not at all."""
+    mend: Mapping[Any, Function] | None = None
+    """For each argument to change, by name or position, a function that checks its value and returns the new one.
+
+    A plan in this form is used again, without its rule, for calls from the same line with the same dtypes.
+    """
     call: Call | None = None
     """The call to make. By default it is the one that the rule saw or, after the call, none."""
     cleanup: Callable[[], None] | None = None

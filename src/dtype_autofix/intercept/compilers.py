@@ -12,7 +12,7 @@ from typing import Any
 
 from dtype_autofix.core import engine, gates, registry
 from dtype_autofix.intercept import dispatch, targets
-from dtype_autofix.intercept.calls import Call, Function, Plan, Rule
+from dtype_autofix.intercept.calls import Call, Function, Plan
 from dtype_autofix.intercept.views import View
 
 _originals: dict[int, Function] = {}
@@ -65,12 +65,8 @@ def _count_wrappers_as_builtins(module: ModuleType) -> None:
 
 def _keep_cacheable(cache: ModuleType) -> None:
     """torch.compile caches no graph with a Python function that it does not know, so every start would be cold."""
-    for owner, name, stage, decide in (
-        (cache.AOTAutogradCacheDetails, "__init__", dispatch.AFTER, _add_settings_to_key),
-        (cache, "check_node_safe", dispatch.BEFORE, _show_the_original),
-    ):
-        if (function := getattr(owner, name)) not in targets.by_wrapper:
-            targets.Target(owner, name, function).set_rules([Rule("the compile cache's support", stage, (), decide)])
+    targets.watch(cache.AOTAutogradCacheDetails, "__init__", dispatch.AFTER, _add_settings_to_key)
+    targets.watch(cache, "check_node_safe", dispatch.BEFORE, _show_the_original)
 
 
 def _add_settings_to_key(call: Call) -> None:

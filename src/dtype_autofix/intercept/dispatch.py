@@ -29,7 +29,7 @@ def look_first(rules: Rules, function: Any, args: Any, kwargs: Any, tracer: str 
                     return outcome
         elif tracer and rule.foresee:
             call = Call(function, args, kwargs, tracer, rule.names)
-            if guarded(rule.patch, rule.foresee, call) is True and not _stands_aside(rule, RuntimeError()):
+            if guarded(rule.patch, rule.foresee, call) is True:
                 outcome = _mend(rule, rules, call)
                 if outcome is not UNTOUCHED:
                     return outcome
@@ -50,38 +50,46 @@ def attempt(rules: Rules, call: Call) -> Any:
         return outcome
 
 
-def repair(rules: Rules, call: Call, error: Exception | None) -> Any:
-    """Give a refused call to the rules. Without `error`, the same call has been refused and repaired before."""
+def repair(rules: Rules, call: Call, error: Exception, on_success: Any = None) -> Any:
+    """Give a refused call to the rules."""
     # A refusal under torch.jit.trace ends the trace without a word, so there is nothing to go on with.
-    if error is None or (_is_refusal(error) and call.tracer != "jit"):
+    if _is_refusal(error) and call.tracer != "jit":
         for rule in rules:
             if rule.stage == ON_REFUSAL:
-                outcome = _mend(
-                    rule, rules, Call(call.function, call.args, call.kwargs, call.tracer, rule.names, error)
-                )
+                outcome = _mend(rule, rules, call._replace(names=rule.names, outcome=error), on_success)
                 if outcome is not UNTOUCHED:
                     return outcome
     return UNTOUCHED
 
 
-def _mend(rule: Rule, rules: Rules, call: Call) -> Any:
+def _mend(rule: Rule, rules: Rules, call: Call, on_success: Any = None) -> Any:
     error = call.outcome
     try:
-        plan = guarded(rule.patch, rule.decide, call)
+        plan = guarded(rule.patch, _plan_of, rule, call)
     except Decline as reason:
         if error is not None:
             add_reason(error, rule.patch, str(reason))
         return UNTOUCHED
-    if plan is None or plan is FAILED or (error is not None and _stands_aside(rule, error)):
+    if plan is None or plan is FAILED or _stands_aside(rule, error or RuntimeError()):
         return UNTOUCHED
     try:
-        return _carry_out(plan, rule, rules, call)
+        outcome = _carry_out(plan, rule, rules, call)
     except Exception as second:
         if plan.commit or not _is_refusal(second):
             raise
         if error is not None:
             _pass_on_reasons(second, error, rule.patch)
         return UNTOUCHED
+    if on_success and outcome is not UNTOUCHED:
+        guarded(rule.patch, on_success, call, rule, plan)
+    return outcome
+
+
+def _plan_of(rule: Rule, call: Call) -> Plan | None:
+    plan = rule.decide(call)
+    if plan is None or not plan.mend:
+        return plan
+    return plan._replace(call=call.replace({name: step(call.get(name)) for name, step in plan.mend.items()}))
 
 
 def _passes_test(rule: Any, args: Any, kwargs: Any) -> bool:
@@ -94,7 +102,7 @@ def _examine(rule: Rule, rules: Rules, function: Any, args: Any, kwargs: Any, tr
     if rule.stage == AFTER:
         call = call._replace(outcome=attempt(_without(rule, rules), call))
     try:
-        plan = guarded(rule.patch, rule.decide, call)
+        plan = guarded(rule.patch, _plan_of, rule, call)
     except Decline as decline:
         plan, reason = None, str(decline)
     else:

@@ -26,7 +26,8 @@ class Target:
     def __init__(self, owner: Any, name: str, original: Function) -> None:
         self.original = original
         self.rules: tuple[Rule, ...] = ()
-        self.looks_first = False
+        self.tests: list[Function | None] = []
+        """Those of the rules that have to see calls which raise nothing. None passes every call."""
         self.places = [(owner, name)]
         self._was_inherited = isinstance(owner, type) and name not in vars(owner)
         self._decorate: Any = classmethod if isinstance(vars(owner).get(name), classmethod) else lambda plain: plain
@@ -39,7 +40,7 @@ class Target:
         look_first = dispatch.look_first
 
         def wrapper(*args: Any, **kwargs: Any) -> Any:
-            if target.looks_first:
+            if target.tests:
                 outcome = outside(look_first, target.rules, original, args, kwargs)
                 if outcome is not untouched:
                     return outcome
@@ -68,7 +69,7 @@ class Target:
     def set_rules(self, rules: list[Rule]) -> None:
         """In order of stage, so that a rule for after the call encloses the others, and then of patch id."""
         had_rules, self.rules = bool(self.rules), tuple(sorted(rules, key=lambda rule: (rule.stage, rule.patch)))
-        self.looks_first = any(rule.stage != dispatch.ON_REFUSAL for rule in rules)
+        self.tests = [rule.when for rule in rules if rule.stage != dispatch.ON_REFUSAL]
         if rules and not had_rules:
             self.bind()
         elif not rules:
@@ -90,3 +91,9 @@ class Target:
             owner[name] = function
         else:
             wrapt.apply_patch(owner, name, self._decorate(function))
+
+
+def watch(owner: Any, name: str, stage: str, decide: Any) -> None:
+    """Add a rule of the package's own, which belongs to no patch and stays for good."""
+    if (function := getattr(owner, name)) not in by_wrapper:
+        Target(owner, name, function).set_rules([Rule(f"the hook on {name}", stage, (), decide)])

@@ -13,20 +13,29 @@ from dtype_autofix.core import gates
 _RELEASE = gates.release(torch.__version__)
 RELEASE = _RELEASE.release if _RELEASE else (sys.maxsize,)
 _SYMBOLIC = ("FakeTensor", "FunctionalTensor")
-_top_saved_tensor_hooks = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)
 
 
 def is_symbolic(value: Any) -> bool:
     return type(value).__name__ in _SYMBOLIC
 
 
-def tracer(args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
+def tracer(operands: list[Any]) -> str | None:
     if torch._C._is_tracing():
         return "jit"
-    for index in range(torch._C._len_torch_dispatch_stack()):
-        if type(torch._C._get_dispatch_stack_at(index)).__name__ in ("FakeTensorMode", "ProxyTorchDispatchMode"):
-            return "graph"
-    return "graph" if is_symbolic(args[0] if args else next(iter(kwargs.values()), None)) else None
+    return "graph" if any(map(is_symbolic, operands)) or _graph_recorder() else None
+
+
+def _graph_recorder() -> Any:
+    modes = map(torch._C._get_dispatch_stack_at, range(torch._C._len_torch_dispatch_stack()))
+    return next((mode.tracer for mode in modes if type(mode).__name__ == "ProxyTorchDispatchMode"), None)
+
+
+def drop_refused_node() -> None:
+    """make_fx records an operator before it runs, and would keep one that was refused."""
+    if recorder := _graph_recorder():
+        node = next(iter(reversed(recorder.graph.nodes)), None)
+        if node and node.op == "call_function" and not node.users and "val" not in node.meta:
+            recorder.graph.erase_node(node)
 
 
 def compiler_backend() -> str | None:
@@ -47,13 +56,6 @@ def keeps_torchs_kernels() -> bool:
 
 def values_are_hidden(tensor: Tensor) -> bool:
     return is_symbolic(tensor) or tensor.is_meta or (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
-
-
-def refusal_is_observed() -> bool:
-    """Whether skipping a refused attempt could be noticed. Checkpointing counts the tensors that the attempt saves."""
-    if torch._C._len_torch_dispatch_stack():
-        return True
-    return torch.is_grad_enabled() and (_top_saved_tensor_hooks is None or _top_saved_tensor_hooks(True) is not None)
 
 
 def autocast_dtype(device_type: str) -> torch.dtype | None:

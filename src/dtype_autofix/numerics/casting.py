@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import math
+import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,6 +19,8 @@ HALVES = (torch.float16, torch.bfloat16)
 FLOATS = (*HALVES, torch.float32, torch.float64)
 """Not float8, whose tensors mean nothing without their scales."""
 INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
+
+_METHODS = dict(zip(FLOATS, ["half", "bfloat16", "float", "double"]))
 
 TOO_LARGE = "the cast would turn finite values into inf."
 
@@ -46,16 +51,36 @@ def repair_of(subject: str, source: torch.dtype, target: torch.dtype) -> Repair:
     return Repair(subject, source, target, loses_precision(source, target))
 
 
-def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    """Cast between floats. The rule declines if that makes a finite value infinite."""
-    result = tensor.to(dtype)
-    if not can_overflow(tensor.dtype, dtype):
-        return result
-    # A finite sum settles nearly every call in one pass.
-    total = None if tracing.values_are_hidden(result) else values.read(result.detach().sum())
-    if total is not None and math.isfinite(total):
-        return result
-    return values.require((result.isinf() == tensor.isinf()).all(), result, TOO_LARGE)
+@functools.cache
+def to(dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
+    """A cast between floats, for a plan's `mend`. The rule declines if it makes a finite value infinite."""
+    convert = getattr(Tensor, _METHODS[dtype])  # These are quicker than `to`, which has many signatures to try.
+    risky = [source for source in FLOATS if can_overflow(source, dtype)]
+    last_checked: tuple[Any, int] = (lambda: None, 0)
+
+    def cast(tensor: Tensor) -> Tensor:
+        nonlocal last_checked
+        result = convert(tensor)
+        if tensor.dtype not in risky:
+            return result
+        if type(tensor) is Tensor and not tensor.is_inference():
+            # Several layers often take the same input, and each check waits for the device.
+            if last_checked[0]() is tensor and last_checked[1] == tensor._version:
+                return result
+            if _has_finite_sum(result):
+                last_checked = (weakref.ref(tensor), tensor._version)
+                return result
+        elif _has_finite_sum(result):
+            return result
+        return values.require((result.isinf() == tensor.isinf()).all(), result, TOO_LARGE)
+
+    return cast
+
+
+def _has_finite_sum(tensor: Tensor) -> bool:
+    """This settles nearly every call in one pass."""
+    total = None if tracing.values_are_hidden(tensor) else values.read(tensor.sum())
+    return total is not None and math.isfinite(total)
 
 
 def after_autocast(tensor: Tensor) -> torch.dtype:

@@ -72,6 +72,8 @@ class LastVerdict:
         self._last: tuple[Any, Any, Any] = (lambda: None, None, None)
 
     def of(self, tensor: Tensor, measure: Callable[[Tensor], Tensor]) -> Any:
+        if tracing.values_are_hidden(tensor):
+            return None
         base, state, verdict = self._last
         if state is None or base() is not _base_of(tensor) or state != _state_of(tensor):
             self.keep(tensor, verdict := read(measure(tensor)))

@@ -1,0 +1,99 @@
+"""Repeats a repair without having the call refused again, since a refusal costs far more than most repairs.
+
+This is the hot path of a repaired program, so it asks no rule and walks no stack.
+"""
+
+from __future__ import annotations
+
+import sys
+from types import CodeType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from dtype_autofix.core import callsites, events
+from dtype_autofix.intercept.calls import Call, Function, Plan, Rule
+from dtype_autofix.intercept.dispatch import UNTOUCHED
+
+_MAX_SHORTCUTS = 64
+_saved_tensor_hooks = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)
+
+
+class _Shortcut(NamedTuple):
+    depth: int
+    code: CodeType
+    instruction: int
+    """These three tell the user's statement, which the notice and the test for a fallback were about."""
+    steps: list[tuple[int | str, Function]]
+    finish: Function | None
+    faults: list[events.Fault]
+
+
+class Shortcuts:
+    """The repairs that one target has made, by everything that their refusal can depend on."""
+
+    def __init__(self) -> None:
+        self._known: dict[tuple[Any, ...], list[_Shortcut]] = {}
+
+    def add(self, wrapper: CodeType, call: Call, rule: Rule, plan: Plan) -> None:
+        if not plan.mend or call.tracer or _is_watched():
+            return
+        frame, user, depth = sys._getframe(), callsites.users_frame(), 0
+        while frame.f_code is not wrapper:
+            frame = frame.f_back  # type: ignore[assignment]
+        while frame is not user:
+            frame, depth = frame.f_back, depth + 1  # type: ignore[assignment]
+        if sum(map(len, self._known.values())) >= _MAX_SHORTCUTS:
+            self._known.clear()
+        steps = [(call.place_of(name), step) for name, step in plan.mend.items()]
+        faults = [events.Fault(rule.patch, callsites.innermost(), repair) for repair in plan.repairs]
+        shortcut = _Shortcut(depth, user.f_code, user.f_lasti, steps, plan.finish, faults)
+        others = self._known.setdefault(_key(call.args, call.kwargs), [])
+        others[:] = [shortcut, *(other for other in others if other[:3] != shortcut[:3])]
+
+    def take(self, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any], wrapper_depth: int) -> Any:
+        """If anything goes wrong, the call takes the long way, which knows what to do about it."""
+        try:
+            for depth, code, instruction, steps, finish, faults in self._known.get(_key(args, kwargs), ()):
+                frame = _frame_at(wrapper_depth + depth + 1)
+                if frame is None or frame.f_code is not code or frame.f_lasti != instruction or _is_watched():
+                    continue
+                mended, keywords = list(args), kwargs and dict(kwargs)
+                for place, step in steps:
+                    holder: Any = keywords if type(place) is str else mended
+                    holder[place] = step(holder[place])
+                result = function(*mended, **keywords)
+                for fault in faults:
+                    events.publish(fault)
+                return finish(result) if finish else result
+        except Exception:
+            pass
+        return UNTOUCHED
+
+
+def _frame_at(depth: int) -> Any:
+    try:
+        return sys._getframe(depth + 1)
+    except ValueError:
+        return None
+
+
+def _key(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+    key: list[Any] = [torch._C._is_any_autocast_enabled(), *kwargs]
+    device = None
+    for value in (*args, *kwargs.values()) if kwargs else args:
+        key.append(type(value))
+        if isinstance(value, Tensor):
+            key.append(value.dtype)
+            device = device or value.device
+        elif type(value) is tuple or type(value) is list:
+            key.append(_key(value, {}))  # type: ignore[arg-type]
+    return (device, *key)
+
+
+def _is_watched() -> bool:
+    """A dispatch mode may accept the call. Checkpointing counts the tensors that a refused attempt saves."""
+    if torch._C._len_torch_dispatch_stack():
+        return True
+    return torch.is_grad_enabled() and (_saved_tensor_hooks is None or _saved_tensor_hooks(True) is not None)
