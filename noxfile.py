@@ -1,6 +1,5 @@
 """The project's library stacks and checks. Every session tests the built wheel, which differs from a checkout."""
 
-import os
 import shutil
 from pathlib import Path
 

@@ -1,10 +1,12 @@
 import logging
 import os
 import tempfile
+from pathlib import Path
 
 import pytest
 
-from dtype_autofix import gates, notices, registry
+from dtype_autofix.core import gates, registry
+from dtype_autofix.output.notices import forget
 
 # A warm compile cache would keep an old rule.
 _compile_cache = tempfile.TemporaryDirectory()
@@ -17,15 +19,29 @@ def pytest_runtest_setup(item):
         gate = gates.gate(registry.patches()[mark.args[0]], registry.current_settings())
         if not gate.is_open:
             pytest.skip(gate.reason)
+    if item.get_closest_marker("cuda") and not pytest.importorskip("torch").cuda.is_available():
+        pytest.skip("needs a GPU")
+
+
+def pytest_terminal_summary(terminalreporter):
+    """Record what ran and what was skipped, for `nox -s skipped`."""
+    if folder := os.environ.get("OUTCOMES_DIR"):
+        words = {"passed": "ran", "failed": "ran", "skipped": "skipped"}
+        reports = [(word, report) for key, word in words.items() for report in terminalreporter.stats.get(key, ())]
+        lines = [
+            f"{word} {report.nodeid}\n" for word, report in reports if "cuda" not in getattr(report, "keywords", ())
+        ]
+        Path(folder).mkdir(parents=True, exist_ok=True)
+        Path(folder, str(os.getpid())).write_text("".join(lines))
 
 
 @pytest.fixture
-def heard():
+def notices():
     """The notices of this test, as if it ran in a process of its own."""
     lines = []
     handler = logging.Handler()
     handler.emit = lambda record: lines.append(record.getMessage())
-    notices._start_afresh()
+    forget()
     logging.getLogger("dtype_autofix").addHandler(handler)
     yield lines
     logging.getLogger("dtype_autofix").removeHandler(handler)

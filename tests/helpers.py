@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from dtype_autofix import gates
+from dtype_autofix.core import gates
 
 ROOT = Path(__file__).parents[1]
 

@@ -83,6 +83,7 @@ def healthy(size, device, rounds, repeats):
 
 def repaired():
     import torch
+
     import workloads
 
     verdicts = []

@@ -82,20 +82,24 @@ def observe_all(args):
 
 def plant_fault():
     """The obvious implementation, made silent: cast every mismatched input, whether or not torch accepts it."""
-    from dtype_autofix.patches.torch_layer_input import fix
+    import torch
 
-    from dtype_autofix import notices
+    from dtype_autofix.intercept import calls, rules
 
-    fix.needs_cast = notices.repairing = lambda *args: True
+    def cast(call):
+        return calls.Plan(call=call.replace(input=call.get("input").to(call.get("weight").dtype)))
+
+    for change in rules.before(torch, {"batch_norm": "input weight"}, cast):
+        change.apply("the planted fault")
 
 
 def observe(run, precision):
     import numpy
     import torch
 
-    from dtype_autofix import notices
+    from dtype_autofix.output import counts
 
-    repairs = sum(notices.counts().values())
+    repairs = sum(counts.by_patch().values())
     for seed in torch.manual_seed, numpy.random.seed, random.seed:
         seed(0)
     try:
@@ -109,7 +113,7 @@ def observe(run, precision):
         result = {"digest": digest(tensors)}
     except Exception as error:
         result = {"error": f"{type(error).__name__}: {error}"[:120]}
-    return {**result, "repairs": sum(notices.counts().values()) - repairs}
+    return {**result, "repairs": sum(counts.by_patch().values()) - repairs}
 
 
 def digest(tensors):

@@ -15,16 +15,15 @@ PATCH = Patch(
 )
 """
 FIX = """
-from dtype_autofix import notices
-from dtype_autofix.wrapping import Wrap
+from dtype_autofix.core.events import Repair
+from dtype_autofix.intercept.calls import Plan
+from dtype_autofix.intercept.rules import after
 
 def changes(module):
-    def factory(original):
-        def double():
-            notices.repairing("toy_halved", "the answer", "half", "whole")
-            return original() * 2
-        return double
-    return [Wrap(module, "answer", factory)]
+    return after(module, "answer", double)
+
+def double(call):
+    return Plan([Repair("the answer", "half", "whole")], finish=lambda answer: answer * 2)
 """
 
 
@@ -34,8 +33,7 @@ class Sandbox:
     def __init__(self, folder):
         self.folder = folder
         shutil.copytree(dtype_autofix.__path__[0], folder / "dtype_autofix")
-        self.write("dtype_autofix/patches/toy_halved/__init__.py", PATCH)
-        self.write("dtype_autofix/patches/toy_halved/fix.py", FIX)
+        self.add_patch("toy_halved")
         self.write("toy/__init__.py", "")
         for module in "first", "second":
             self.write(f"toy/{module}.py", "def answer(): return 21")
@@ -44,6 +42,10 @@ class Sandbox:
     def write(self, path, text):
         (self.folder / path).parent.mkdir(parents=True, exist_ok=True)
         (self.folder / path).write_text(textwrap.dedent(text))
+
+    def add_patch(self, name, fix=FIX):
+        self.write(f"dtype_autofix/patches/{name}/__init__.py", PATCH)
+        self.write(f"dtype_autofix/patches/{name}/fix.py", fix)
 
     def release(self, version):
         self.write("toy.dist-info/METADATA", f"Name: toy\nVersion: {version}\n")

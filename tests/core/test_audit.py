@@ -27,10 +27,11 @@ def test_a_killed_job_keeps_its_first_record(sandbox, tmp_path):
 
 def test_counts_are_exact_and_neither_the_log_nor_memory_grows_with_them(sandbox, tmp_path):
     code = """
-        import tracemalloc, toy.first as t
+        import gc, tracemalloc, toy.first as t
         for count in 100, 20_000:
             tracemalloc.start()
             for _ in range(count): t.answer()
+            gc.collect()  # It also empties the interpreter's free lists.
             grown = tracemalloc.get_traced_memory()[0]
             tracemalloc.stop()
         assert grown < 20_000, grown

@@ -3,7 +3,8 @@ import textwrap
 
 import pytest
 
-from dtype_autofix import matching, registry
+from dtype_autofix.advice import matching, pages
+from dtype_autofix.core import registry
 from helpers import ROOT, passes, run
 
 
@@ -120,7 +121,7 @@ def test_deepspeeds_faults_go_by_its_frames_and_its_version(sandbox, version, me
     assert sandbox.cli("explain", text).stdout.startswith(f"# {page}\n")
 
 
-@pytest.mark.parametrize("advice", registry.all_advice().values(), ids=registry.all_advice())
+@pytest.mark.parametrize("advice", pages.all_advice().values(), ids=pages.all_advice())
 def test_every_folder_keeps_the_contract(advice):
     headings = [line for line in (advice.folder / "README.md").read_text().splitlines() if line.startswith("#")]
     patch = registry.patches().get(advice.id)

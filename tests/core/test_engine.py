@@ -83,7 +83,41 @@ def test_a_patch_that_does_not_fit_is_skipped_whole(sandbox):
     assert status(done)["state"] == "skipped" and "answer" in status(done)["reason"]
 
 
-@pytest.mark.parametrize("broken", ["wrapt.py", "importlib_metadata.py"])
+@pytest.mark.parametrize("file", ["__init__.py", "fix.py"])
+def test_a_folder_that_fails_to_load_takes_no_other_with_it(sandbox, file):
+    sandbox.add_patch("toy_broken")
+    sandbox.write(f"dtype_autofix/patches/toy_broken/{file}", "1 / 0")
+    done = sandbox.run(ASK + STATUS.replace("toy_halved", "toy_broken"))
+    assert done.stdout.startswith("42\n") and done.stderr.count("toy_broken is skipped") == 1
+    assert status(done)["state"] == "skipped" and "ZeroDivisionError" in status(done)["reason"]
+
+
+def test_patches_share_one_wrapper_and_a_skipped_one_leaves_it_to_the_other(sandbox):
+    fix = (sandbox.folder / "dtype_autofix/patches/toy_halved/fix.py").read_text()
+    sandbox.add_patch("toy_twice", fix.replace('"answer"', '"answer" if "first" in module.__name__ else "gone"'))
+    code = """
+        import toy.first as t
+        wrapper = t.answer
+        assert t.answer() == 84 and not hasattr(wrapper.__wrapped__, "__wrapped__")
+        import toy.second
+        assert t.answer() == 42 and t.answer is wrapper
+    """
+    assert passes(sandbox.run(code)).stderr.count("toy_twice is skipped") == 1
+
+
+@pytest.mark.parametrize("metadata", [b"", b"Name: toy\n", b"\xff\xfe\x00", None])
+def test_a_broken_dist_info_folder_breaks_no_import(sandbox, metadata):
+    path = sandbox.folder / "toy.dist-info/METADATA"
+    path.unlink() if metadata is None else path.write_bytes(metadata)
+    assert sandbox.run(ASK).stdout == "42\n"
+
+
+def test_the_patched_process_keeps_the_standard_metadata_finder(sandbox):
+    sandbox.write("importlib_metadata.py", "print('imported')")
+    assert sandbox.run(ASK).stdout == "42\n"
+
+
+@pytest.mark.parametrize("broken", ["wrapt.py", "packaging/__init__.py"])
 def test_a_broken_dependency_does_not_break_the_import(sandbox, broken):
     sandbox.write(broken, "raise ImportError('broken')")
     done = passes(sandbox.run("import toy.second; " + ASK))

@@ -17,10 +17,10 @@ def same(got, want):
 
 @pytest.mark.patch("torch_numpy_bf16")
 class TestNumpy:
-    def test_every_way_into_numpy_is_exact(self, heard):
+    def test_every_way_into_numpy_is_exact(self, notices):
         for array in NARROW.numpy(), np.asarray(NARROW), np.stack(list(NARROW)), nn.Parameter(NARROW).numpy(force=True):
             assert array.dtype == np.float32 and array.tolist() == NARROW.tolist()
-        assert heard
+        assert notices
 
     def test_a_write_raises_instead_of_vanishing(self):
         for array in NARROW.numpy(), np.asarray(NARROW):
@@ -28,10 +28,10 @@ class TestNumpy:
                 array[0] = 1
         assert np.array(NARROW).flags.writeable  # A copy that was asked for.
 
-    def test_other_dtypes_still_share_memory(self, heard):
+    def test_other_dtypes_still_share_memory(self, notices):
         tensor = torch.zeros(2)
         tensor.numpy()[0] = 1
-        assert tensor[0] == 1 and not heard
+        assert tensor[0] == 1 and not notices
 
     def test_a_tensor_that_needs_a_gradient_keeps_its_error(self):
         with pytest.raises(RuntimeError, match="requires grad"):
@@ -52,20 +52,20 @@ class TestMatmul:
     )
 
     @pytest.mark.parametrize("product", PRODUCTS)
-    def test_result_and_gradient(self, product, heard):
+    def test_result_and_gradient(self, product, notices):
         a = NARROW.clone().requires_grad_()
         got, want = product(a, WIDE), product(a.float(), WIDE)
         same(got, want)
         same(*(torch.autograd.grad(result.sum(), a) for result in (got, want)))
-        assert len(heard) == 1
+        assert len(notices) == 1
 
-    def test_errors_that_stand(self, heard):
+    def test_errors_that_stand(self, notices):
         with refused("dtype|scalar type", "neither is the wider"):
             NARROW @ WIDE.half()
         for other in WIDE.to(torch.int8), torch.ones(2, 2):
             with pytest.raises(RuntimeError):
                 WIDE @ other
-        assert not heard
+        assert not notices
 
     @needs("torch", ">=2.4")
     def test_under_compile(self):
@@ -88,13 +88,13 @@ class TestIndexWrite:
     def test_the_write_happens_once(self, write):
         same(write(NARROW.clone(), WIDE * 3), write(NARROW.clone(), (WIDE * 3).bfloat16()))
 
-    def test_errors_that_stand_write_nothing(self, heard):
+    def test_errors_that_stand_write_nothing(self, notices):
         ids, half = torch.zeros(3, 3, dtype=torch.int64), torch.zeros(3, 3).half()
         with refused("dtypes match", "fractions"):
             ids[INDEX] = WIDE
         with refused("dtypes match", "inf"):
             half[INDEX] = WIDE * 1e6
-        assert not ids.any() and not half.any() and not heard
+        assert not ids.any() and not half.any() and not notices
 
 
 @pytest.mark.patch("torch_mask_arithmetic")
@@ -128,9 +128,9 @@ class TestFill:
 
     @pytest.mark.parametrize("fill", FILLS)
     @pytest.mark.parametrize(("dtype", "value"), [(torch.float16, -1e9), (torch.bfloat16, torch.finfo().min)])
-    def test_the_minimum_is_written(self, fill, dtype, value, heard):
+    def test_the_minimum_is_written(self, fill, dtype, value, notices):
         same(fill(WIDE.to(dtype), value), fill(WIDE.to(dtype), torch.finfo(dtype).min))
-        assert any("loses precision" in line for line in heard)
+        assert any("loses precision" in line for line in notices)
 
     def test_a_positive_value_keeps_its_error(self):
         with refused("overflow", "positive"):
@@ -138,9 +138,9 @@ class TestFill:
 
 
 @pytest.mark.patch("torch_fp16_master_weights")
-def test_master_weights_replace_the_warning(heard):
+def test_master_weights_replace_the_warning(notices):
     weight = nn.Parameter(torch.ones(2).half())
     weight.grad = torch.full_like(weight, 1e-4)
     torch.optim.Adam([weight]).step()
     torch.testing.assert_close(weight.detach(), torch.full((2,), 0.999))
-    assert len(heard) == 1 and "torch_fp16_master_weights at" in heard[0]
+    assert len(notices) == 1 and "torch_fp16_master_weights at" in notices[0]

@@ -4,7 +4,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, BertConfig, GPT2Config
 
-from helpers import has, toy_llama
+from helpers import needs, toy_llama
 
 adapters = pytest.importorskip("adapters")
 
@@ -18,12 +18,12 @@ METHODS = {
     "unipelt": adapters.UniPELTConfig,
     "prompt": lambda: adapters.PromptTuningConfig(prompt_length=3),
     "fusion": lambda: adapters.SeqBnConfig(reduction_factor=4),
+    "reft": lambda: adapters.LoReftConfig(),
+    "tied reft": lambda: adapters.NoReftConfig(tied_weights=True, suffix_positions=2),
+    "vera": lambda: adapters.VeraConfig(),
+    "dora": lambda: adapters.DoRAConfig(),
 }
-if has("adapters", ">=1.0"):
-    METHODS["reft"] = adapters.LoReftConfig
-    METHODS["tied reft"] = lambda: adapters.NoReftConfig(tied_weights=True, suffix_positions=2)
-if has("adapters", ">=1.2"):
-    METHODS.update(vera=adapters.VeraConfig, dora=adapters.DoRAConfig)
+SINCE = {"reft": ">=1.0", "tied reft": ">=1.0", "vera": ">=1.2", "dora": ">=1.2"}
 MODELS = {
     "bert": lambda: BertConfig(64, 32, num_hidden_layers=1, num_attention_heads=2, intermediate_size=64),
     "gpt2": lambda: GPT2Config(64, n_embd=32, n_layer=1, n_head=2, pad_token_id=0),
@@ -55,22 +55,30 @@ def assert_close_to_float32(model):
     return got
 
 
-@pytest.mark.parametrize(("kind", "method"), [(k, m) for k in MODELS for m in METHODS if (k, m) not in UNSUPPORTED])
-def test_each_method_trains_its_float32_weights(kind, method, heard):
+@pytest.mark.parametrize(
+    ("kind", "method"),
+    [
+        pytest.param(kind, method, marks=needs("adapters", SINCE.get(method, "")))
+        for kind in MODELS
+        for method in METHODS
+        if (kind, method) not in UNSUPPORTED
+    ],
+)
+def test_each_method_trains_its_float32_weights(kind, method, notices):
     model, added = build(kind, method)
     assert_close_to_float32(model).square().sum().backward()
     assert all(weight.dtype is torch.float32 for weight in added) and any(w.grad is not None for w in added)
-    assert len(heard) == 1 and "adapters_fp32_weights" in heard[0]  # It needs no help from another patch.
+    assert len(notices) == 1 and "adapters_fp32_weights" in notices[0]  # It needs no help from another patch.
 
 
 @pytest.mark.parametrize(("kind", "head"), [("bert", "masked_lm"), ("gpt2", "causal_lm"), ("bert", "tagging")])
-def test_heads(kind, head, heard):
+def test_heads(kind, head, notices):
     assert_close_to_float32(build(kind, "bottleneck", head)[0])
-    assert len(heard) == 1
+    assert len(notices) == 1
 
 
 @pytest.mark.parametrize("kind", MODELS)
-def test_forward_after_a_merge_and_after_a_reset(kind, heard):
+def test_forward_after_a_merge_and_after_a_reset(kind, notices):
     model, _ = build(kind, "ia3")
     model.merge_adapter("task")
     exported = copy.deepcopy(model.state_dict())
@@ -78,11 +86,11 @@ def test_forward_after_a_merge_and_after_a_reset(kind, heard):
     torch.testing.assert_close(model.state_dict(), exported, rtol=0, atol=0)
     model.reset_adapter()
     assert_close_to_float32(model)
-    assert all("adapters_fp32_weights" in line for line in heard)
+    assert all("adapters_fp32_weights" in line for line in notices)
 
 
 @pytest.mark.parametrize("method", ["lora", "bottleneck", "prefix"])
-def test_autocast_and_a_cast_adapter_are_untouched(method, heard):
+def test_autocast_and_a_cast_adapter_are_untouched(method, notices):
     model, _ = build("bert", method)
     with torch.autocast("cpu", torch.bfloat16):
         assert model(TOKENS).logits.dtype is torch.bfloat16
@@ -91,22 +99,22 @@ def test_autocast_and_a_cast_adapter_are_untouched(method, heard):
         if isinstance(layer, torch.nn.LayerNorm):
             layer.float()
     assert model(TOKENS).logits.dtype is torch.bfloat16
-    assert not heard
+    assert not notices
 
 
 @pytest.mark.parametrize("method", ["lora", "bottleneck"])
 @pytest.mark.parametrize("composition", ["Stack", "Average"])
-def test_compositions_on_llama(method, composition, heard):
+def test_compositions_on_llama(method, composition, notices):
     model = toy_llama().bfloat16()
     adapters.init(model)
     for name in "ab":
         model.add_adapter(name, {"lora": adapters.LoRAConfig(init_weights="bert"), "bottleneck": "seq_bn"}[method])
     model.set_active_adapters(getattr(adapters.composition, composition)("a", "b"))
     assert_close_to_float32(model.eval())
-    assert len(heard) == 1
+    assert len(notices) == 1
 
 
-def test_a_pretrained_llama_fine_tunes_through_three_faults(tmp_path, heard):
+def test_a_pretrained_llama_fine_tunes_through_three_faults(tmp_path, notices):
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     ids = AutoTokenizer.from_pretrained(name)("Water boils when it is hot.", return_tensors="pt").input_ids
     model = AutoModelForCausalLM.from_pretrained(name, torch_dtype=torch.bfloat16)
@@ -123,4 +131,4 @@ def test_a_pretrained_llama_fine_tunes_through_three_faults(tmp_path, heard):
         loss.backward()
         optimizer.step()
         losses.append(loss.item())
-    assert losses[0] == pytest.approx(untrained, abs=1e-2) and losses[1] < losses[0] and len(heard) == 3
+    assert losses[0] == pytest.approx(untrained, abs=1e-2) and losses[1] < losses[0] and len(notices) == 3

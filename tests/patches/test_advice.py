@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from dtype_autofix import crashes, matching
+from dtype_autofix.advice import crashes, matching
 from helpers import needs, passes, run, run_code
 
 FLOATS, IDS = torch.ones(2, 2), torch.ones(2, 2, dtype=torch.int64)
@@ -36,8 +36,7 @@ ERRORS = [
     ("fractions_into_integers", lambda: IDS.clone().mul_(0.5)),
     ("missing_kernel", lambda: torch.cdist(HALVES, HALVES)),
     ("missing_kernel", lambda: torch.linalg.inv(HALVES)),
-    ("mixed_floats", lambda: F.conv1d(FLOATS[None], HALVES[..., None])),
-    ("mixed_floats", lambda: nn.MultiheadAttention(2, 1)(*[FLOATS.double()] * 3)),
+    ("mixed_floats", lambda: torch.lerp(FLOATS, HALVES, 0.5)),
     ("mixed_floats", lambda: nn.LSTM(2, 2)(FLOATS.double())),
 ]
 

@@ -3,9 +3,8 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from dtype_autofix.patches.torch_sdpa_mask import backends
 
-from helpers import compiled_graphs, has, needs, passes, refused, run_code
+from helpers import compiled_graphs, needs, passes, refused, run_code
 
 attend = F.scaled_dot_product_attention
 KEEP = torch.ones(64, 64, dtype=torch.bool).tril()
@@ -34,26 +33,28 @@ def additive(keep, dtype, hidden=None):
     ],
     ids=["int64", "uint8", "additive int32", "float16", "float64", "float64 -inf"],
 )
-def test_left_padding_gives_the_right_rows_and_finite_gradients(mask, heard):
+def test_left_padding_gives_the_right_rows_and_finite_gradients(mask, notices):
     qkv, before = operands(), mask.clone()
     got, want = attend(*qkv, mask), attend(*qkv, additive(PADDED, torch.bfloat16))
     assert got.isfinite().all() and torch.equal(got[:, :, 3:], want[:, :, 3:])
     for ours, theirs in zip(*(torch.autograd.grad(out[:, :, 3:].sum(), qkv) for out in (got, want))):
         assert torch.equal(ours, theirs)
-    assert torch.equal(mask, before) and len(heard) == 1
+    assert torch.equal(mask, before) and len(notices) == 1
 
 
-def test_a_learned_bias_keeps_its_gradient(heard):
+def test_a_learned_bias_keeps_its_gradient(notices):
     qkv, bias = operands(torch.float32), torch.randn(64, 64, dtype=torch.float64, requires_grad=True)
     got, want = (torch.autograd.grad(attend(*qkv, mask).sum(), bias)[0] for mask in (bias, bias.float()))
-    assert torch.equal(got, want) and "loses precision" in heard[0]
+    assert torch.equal(got, want) and "loses precision" in notices[0]
 
 
-@pytest.mark.parametrize("mask", [KEEP.long() * 0, KEEP.long() * 2, KEEP.long() * 2 - 1])
-def test_a_doubtful_integer_mask_keeps_its_error(mask, heard):
+@pytest.mark.parametrize(
+    "mask", [KEEP.long() * 0, KEEP.long() * 2, KEEP.long() * 2 - 1, ~KEEP.long(), KEEP.long() - 1, ~(KEEP.long() * 0)]
+)
+def test_a_doubtful_integer_mask_keeps_its_error(mask, notices):
     with refused(TORCH_DTYPE_ERROR, "neither 0 and 1"):
         attend(*operands(), mask)
-    assert not heard
+    assert not notices
 
 
 def test_a_bias_that_would_become_inf_keeps_its_error():
@@ -63,19 +64,19 @@ def test_a_bias_that_would_become_inf_keeps_its_error():
 
 @needs("torch", ">=2.4")
 @pytest.mark.parametrize("length", [2, 6, 8, 17, 64, 200])
-def test_float64_queries_are_right_and_announced_only_where_torch_is_wrong(length, heard):
+def test_float64_queries_are_right_and_announced_only_where_torch_is_wrong(length, notices):
     qkv, mask = operands(torch.float64, length), torch.randn(length, length)
     want, stock = attend(*qkv, mask.double()), torch.ops.aten.scaled_dot_product_attention(*qkv, mask)
     assert torch.equal(attend(*qkv, mask), want)
-    assert bool(heard) != torch.equal(stock, want)
+    assert bool(notices) != torch.equal(stock, want)
 
 
 @needs("torch", ">=2.4")
-def test_autocast_is_left_its_own_work(heard):
+def test_autocast_is_left_its_own_work(notices):
     query, key, value = operands(torch.float32)
     with torch.autocast("cpu", torch.bfloat16):
         want = attend(query, key.bfloat16(), value, additive(KEEP, torch.float16))
-        assert not heard
+        assert not notices
         assert torch.equal(attend(query, key, value, KEEP.long()), want)
 
 
@@ -87,24 +88,24 @@ def test_keyword_arguments():
 
 @needs("torch", ">=2.4")
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
-def test_one_graph_reads_each_integer_mask_as_it_runs(backend, heard):
+def test_one_graph_reads_each_integer_mask_as_it_runs(backend, notices):
     torch._dynamo.reset()
     qkv = [operand.detach() for operand in operands(torch.float32)]
     compiled = torch.compile(lambda mask: attend(*qkv, mask), fullgraph=True, backend=backend)
     for mask in KEEP.long(), (KEEP.long() - 1) * 10000:
         torch.testing.assert_close(compiled(mask), attend(*qkv, KEEP))
-    assert heard
+    assert notices
     with pytest.raises(RuntimeError, match=TORCH_DTYPE_ERROR):
         compiled(KEEP.long() * 2)
 
 
 @pytest.mark.parametrize("odd", range(3))
 @pytest.mark.parametrize("wide", [torch.float32, torch.float64])
-def test_operands_take_the_half_dtype(odd, wide, heard):
+def test_operands_take_the_half_dtype(odd, wide, notices):
     qkv = operands()
     mixed = [operand.to(wide) if index == odd else operand for index, operand in enumerate(qkv)]
     assert torch.equal(attend(*mixed), attend(*qkv))
-    assert len(heard) == 1 and "torch_sdpa_qkv" in heard[0]
+    assert len(notices) == 1 and "torch_sdpa_qkv" in notices[0] and "(loses precision)" in notices[0]
 
 
 @needs("torch", ">=2.4")
@@ -136,71 +137,7 @@ def test_each_patch_turns_off_alone(off, fails, works):
     passes(run_code(code, DTYPE_AUTOFIX_DISABLE=off))
 
 
-class TestCudaDecisions:
-    """A stand-in names the kernel that CUDA would pick; the masks that it would be handed are real."""
-
-    @pytest.fixture
-    def mended(self, monkeypatch):
-        from dtype_autofix.patches.torch_sdpa_mask.fix import mend_mask
-
-        from dtype_autofix.tensors.calls import Call
-
-        def mend(backend, mask, dtype=torch.bfloat16):
-            monkeypatch.setattr(backends, "chosen", lambda call, dtype: backend)
-            call = Call(("query", "key", "value", "attn_mask"), (*operands(dtype, len(mask)), mask), {})
-            mend_mask(call)
-            return call.get("attn_mask")
-
-        return mend
-
-    def test_a_bool_mask_with_hidden_rows_is_written_with_infinity_for_cudnn(self, mended, heard):
-        assert torch.equal(mended("CUDNN_ATTENTION", PADDED), additive(PADDED, torch.bfloat16, -math.inf))
-        assert len(heard) == 1
-
-    def test_float16s_minimum_becomes_infinity_in_hidden_rows_only(self, mended):
-        mask = additive(PADDED, torch.float16)
-        got = mended("CUDNN_ATTENTION", mask, torch.float16)
-        assert got[:3].isneginf().all() and torch.equal(got[3:], mask[3:])
-
-    @pytest.mark.parametrize(
-        ("backend", "mask"),
-        [
-            ("CUDNN_ATTENTION", KEEP),
-            ("CUDNN_ATTENTION", PADDED[:40, :40]),
-            ("CUDNN_ATTENTION", PADDED.repeat(2, 2)),
-            ("CUDNN_ATTENTION", additive(PADDED, torch.bfloat16)),
-            ("EFFICIENT_ATTENTION", PADDED),
-            ("MATH", PADDED),
-        ],
-    )
-    def test_a_safe_mask_is_untouched(self, mended, backend, mask, heard):
-        assert mended(backend, mask) is mask and not heard
-
-    def test_a_mask_that_changes_in_place_is_looked_at_again(self, mended):
-        mask = KEEP.clone()
-        assert mended("CUDNN_ATTENTION", mask) is mask
-        mask[0] = False
-        assert mended("CUDNN_ATTENTION", mask).dtype is torch.bfloat16
-
-    @needs("torch", ">=2.4")
-    @pytest.mark.parametrize(("backend", "is_cast"), [("CUDNN_ATTENTION", 1), ("EFFICIENT_ATTENTION", 1), ("MATH", 0)])
-    def test_a_float32_mask_is_cast_for_the_kernels_that_misread_it(self, mended, backend, is_cast):
-        assert mended(backend, torch.randn(64, 64)).dtype is (torch.bfloat16 if is_cast else torch.float32)
-
-    @needs("torch", ">=2.4")
-    def test_a_repaired_mask_is_safe_for_cudnn_too(self, mended):
-        assert mended("CUDNN_ATTENTION", PADDED.long(), torch.float16)[:3].isneginf().all()
-
-
-@pytest.mark.skipif(not has("torch", ">=2.4"), reason="no CPU flash kernel")
-def test_the_kernel_is_named_for_symbolic_tensors_as_for_real_ones():
-    from torch._subclasses import FakeTensorMode
-
-    from dtype_autofix.tensors.calls import Call
-
-    def kernel():
-        return backends.chosen(Call(("query", "key", "value"), tuple(operands()), {"scale": 0.5}), torch.bfloat16)
-
-    with FakeTensorMode():
-        symbolic = kernel()
-    assert symbolic == kernel() == "FLASH_ATTENTION"
+@pytest.mark.parametrize(("hidden", "remark"), [(0, "(exact)"), (-256, "(exact)"), (-257, "(loses precision)")])
+def test_an_integer_mask_is_called_exact_only_where_it_is(hidden, remark, notices):
+    attend(*operands(), (~KEEP).long() * hidden if hidden else KEEP.long())
+    assert remark in notices[0]

@@ -20,7 +20,7 @@ def softmax_stand_in(attn_scores, attn_mask, alibi, triangular, layer_scale, **r
 
 
 @pytest.mark.parametrize("pack", [lambda qkv: qkv, lambda qkv: [qkv]], ids=["tensor", "list"])
-def test_left_padded_generation(pack, monkeypatch, heard):
+def test_left_padded_generation(pack, monkeypatch, notices):
     from deepspeed.accelerator import get_accelerator
     from deepspeed.ops.op_builder import InferenceBuilder
     from deepspeed.ops.transformer.inference import config, ds_attention
@@ -47,4 +47,4 @@ def test_left_padded_generation(pack, monkeypatch, heard):
         got, *arguments["layer_past"] = attention.compute_attention(**arguments)
         real = keep[:, start:end].bool()
         torch.testing.assert_close(got[real], seen["want"][real], atol=1e-5, rtol=1e-5)
-    assert len(heard) == 1
+    assert len(notices) == 1

@@ -6,7 +6,8 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dtype_autofix.tensors import casting
+from dtype_autofix.intercept.calls import Decline
+from dtype_autofix.numerics import casting
 from helpers import needs
 
 pytestmark = needs("torch", ">=2.4")
@@ -27,10 +28,11 @@ def rounding(*dtypes):
 @given(st.lists(st.floats(allow_subnormal=False), max_size=6), dtypes, dtypes)
 def test_a_cast_is_refused_exactly_when_it_makes_inf(values, source, target):
     tensor = torch.tensor(values, dtype=torch.float64).to(source)
-    result = casting.cast(tensor, target)
     if (tensor.to(target).isinf() & tensor.isfinite()).any():
-        assert result is None
+        with pytest.raises(Decline):
+            casting.to(target)(tensor)
     else:
+        result = casting.to(target)(tensor)
         exact = not casting.loses_precision(source, target)
         tolerance = {"rtol": 0, "atol": 0} if exact else {"rtol": rounding(target), "atol": torch.finfo(target).tiny}
         torch.testing.assert_close(result.double(), tensor.double(), equal_nan=True, **tolerance)
@@ -40,7 +42,7 @@ def test_a_cast_is_refused_exactly_when_it_makes_inf(values, source, target):
 @pytest.mark.parametrize("target", casting.FLOATS)
 def test_a_cast_is_called_lossy_exactly_when_some_value_changes(source, target):
     values = torch.cat([normal(0, 99), torch.tensor([torch.finfo(source).max], dtype=torch.float64)]).to(source)
-    assert casting.loses_precision(source, target) != torch.equal(values.to(target).double(), values.double())
+    assert casting.repair_of("", source, target).lossy != torch.equal(values.to(target).double(), values.double())
 
 
 @seeded

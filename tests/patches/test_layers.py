@@ -33,7 +33,7 @@ def pruned():
 
 
 @pytest.mark.parametrize("name", LAYERS)
-def test_float64_input_gives_what_a_cast_by_hand_gives(name, heard):
+def test_float64_input_gives_what_a_cast_by_hand_gives(name, notices):
     build, shape = LAYERS[name]
     x = torch.randn(shape, dtype=torch.float64, requires_grad=True)
     results = []
@@ -43,19 +43,19 @@ def test_float64_input_gives_what_a_cast_by_hand_gives(name, heard):
         output = layer(input)
         results.append((output, torch.autograd.grad(output.square().sum(), x), layer.state_dict()))
     torch.testing.assert_close(*results, rtol=0, atol=0)
-    assert len(heard) == 1 and "float64 -> float32 (loses precision)" in heard[0] and __file__ in heard[0]
+    assert len(notices) == 1 and "float64 -> float32 (loses precision)" in notices[0] and __file__ in notices[0]
 
 
-def test_input_by_keyword(heard):
+def test_input_by_keyword(notices):
     layer, x = nn.Linear(4, 4), torch.randn(2, 4).bfloat16()
-    assert torch.equal(layer(input=x), layer(x.float())) and "(exact)" in heard[0]
+    assert torch.equal(layer(input=x), layer(x.float())) and "(exact)" in notices[0]
 
 
-def test_a_mix_that_torch_accepts_is_left_alone(heard):
+def test_a_mix_that_torch_accepts_is_left_alone(notices):
     assert nn.LayerNorm(4)(torch.randn(2, 4).bfloat16()).dtype is torch.bfloat16
     with torch.autocast("cpu", torch.bfloat16):
         assert nn.Linear(4, 4)(torch.randn(2, 4).bfloat16()).dtype is torch.bfloat16
-    assert not heard
+    assert not notices
 
 
 def test_float64_is_cast_under_autocast_which_skips_it():
@@ -64,20 +64,20 @@ def test_float64_is_cast_under_autocast_which_skips_it():
         assert torch.equal(layer(x), layer(x.float()))
 
 
-def test_a_parametrization_that_casts_is_believed(heard):
+def test_a_parametrization_that_casts_is_believed(notices):
     class Narrow(nn.Module):
         def forward(self, weight):
             return weight.bfloat16()
 
     layer = nn.Linear(4, 4, bias=False)
     parametrize.register_parametrization(layer, "weight", Narrow(), unsafe=True)
-    assert layer(torch.randn(2, 4).bfloat16()).dtype is torch.bfloat16 and not heard
+    assert layer(torch.randn(2, 4).bfloat16()).dtype is torch.bfloat16 and not notices
 
 
-def test_values_that_would_become_inf_keep_the_error(heard):
+def test_values_that_would_become_inf_keep_the_error(notices):
     with refused("same dtype", "inf"):
         nn.Linear(2, 2)(torch.tensor([[1e300, 0]], dtype=torch.float64))
-    assert not heard
+    assert not notices
 
 
 def test_values_that_were_already_infinite_are_cast():
@@ -91,13 +91,13 @@ class Subclass(torch.Tensor):
 @pytest.mark.parametrize(
     "x", [torch.ones(2, 2).long(), torch.ones(2, 2).byte(), torch.ones(2, 2).double().as_subclass(Subclass)]
 )
-def test_integers_and_subclasses_keep_the_error(x, heard):
+def test_integers_and_subclasses_keep_the_error(x, notices):
     with pytest.raises(RuntimeError, match="same dtype"):
         nn.Linear(2, 2)(x)
-    assert not heard
+    assert not notices
 
 
-def test_one_mistake_gives_one_notice(heard):
+def test_one_mistake_gives_one_notice(notices):
     class Block(nn.Module):
         def __init__(self):
             super().__init__()
@@ -110,16 +110,30 @@ def test_one_mistake_gives_one_notice(heard):
     model = nn.Sequential(*(Block() for _ in range(100))).bfloat16()
     for _ in range(2):
         model(torch.zeros(1, 4))
-    assert len(heard) == 1
+    assert len(notices) == 1
+
+
+@pytest.mark.parametrize(
+    ("dtypes", "remarks"),
+    [
+        ((torch.bfloat16, torch.float64), ["(exact)", "(loses precision)"]),
+        ((torch.float64, torch.bfloat16), ["(loses precision)"]),
+    ],
+)
+def test_a_notice_hides_no_later_loss_of_precision(dtypes, remarks, notices):
+    layer = nn.Linear(4, 4)
+    for dtype in dtypes:
+        layer(torch.ones(4, dtype=dtype))
+    assert len(notices) == len(remarks) and all(map(str.__contains__, notices, remarks))
 
 
 @needs("torch", ">=2.4")
 @pytest.mark.parametrize("name", ["Linear", "Conv1D", "Conv2d", "LayerNorm"])
-def test_repair_in_one_compiled_graph(name, heard):
+def test_repair_in_one_compiled_graph(name, notices):
     build, shape = LAYERS[name]
     layer, x = build().bfloat16(), torch.randn(shape)
     got, graphs = compiled_graphs(layer, x)
-    assert torch.equal(got, layer(x.bfloat16())) and len(graphs) == 1 and heard
+    assert torch.equal(got, layer(x.bfloat16())) and len(graphs) == 1 and notices
 
 
 @needs("torch", ">=2.4")
@@ -141,15 +155,15 @@ def test_offloaded_weights(tmp_path):
 
 
 @needs("transformers", ">=4.45")
-def test_float32_embeddings_into_a_bfloat16_llama(heard):
+def test_float32_embeddings_into_a_bfloat16_llama(notices):
     model, embeddings = toy_llama().bfloat16(), torch.randn(1, 5, 32) / 10
     want = copy.deepcopy(model)(inputs_embeds=embeddings.bfloat16()).logits
     torch.testing.assert_close(model(inputs_embeds=embeddings).logits, want, atol=0.02, rtol=0.02)
-    assert sum("torch_layer_input" in line for line in heard) == 1
+    assert sum("torch_layer_input" in line for line in notices) == 1
 
 
 @pytest.mark.skipif(not has("transformers", ">=5"), reason="one stack is enough for a download")
-def test_pretrained_whisper_in_bfloat16_with_its_own_feature_extractor(heard):
+def test_pretrained_whisper_in_bfloat16_with_its_own_feature_extractor(notices):
     from transformers import AutoFeatureExtractor, WhisperForConditionalGeneration
 
     model = WhisperForConditionalGeneration.from_pretrained("openai/whisper-tiny", dtype=torch.bfloat16)
@@ -159,4 +173,4 @@ def test_pretrained_whisper_in_bfloat16_with_its_own_feature_extractor(heard):
     start = torch.tensor([[model.config.decoder_start_token_id]])
     with torch.no_grad():
         got, want = (model(x, decoder_input_ids=start).logits for x in (features, features.bfloat16()))
-    assert features.dtype is torch.float32 and torch.equal(got, want) and len(heard) == 1
+    assert features.dtype is torch.float32 and torch.equal(got, want) and len(notices) == 1

@@ -1,11 +1,9 @@
-import inspect
-
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 
-from helpers import compiled_graphs, has, needs, refused
+from helpers import compiled_graphs, needs, refused
 
 IDS, BITS = torch.tensor([0, 2, 1, 2]), torch.tensor([[0, 1, 1], [1, 0, 0], [0, 0, 0], [1, 1, 1]])
 WEIGHTS = torch.tensor([0.37, 1.13, 4.21])
@@ -49,52 +47,72 @@ REPAIRS = {
         lambda x: nn.BCELoss()(x.sigmoid(), BITS.double()),
         lambda x: F.binary_cross_entropy(x.sigmoid(), BITS.float()),
     ),
-    "huber": (
-        lambda x: F.huber_loss(x.bfloat16(), BITS / 3),
-        lambda x: F.huber_loss(x.bfloat16().float(), BITS / 3),
+    "bool multi-label targets": (
+        lambda x: F.multilabel_soft_margin_loss(x, BITS.bool()),
+        lambda x: F.multilabel_soft_margin_loss(x, BITS.float()),
+    ),
+    "one-hot rows in kl_div": (
+        lambda x: F.kl_div(x, F.one_hot(IDS), reduction="sum"),
+        lambda x: F.kl_div(x, F.one_hot(IDS).float(), reduction="sum"),
     ),
 }
-if has("torch", ">=2.16"):  # It takes this mix as it is.
-    del REPAIRS["huber"]
 
 
 @pytest.mark.parametrize("name", REPAIRS)
-def test_value_and_gradient_are_those_of_the_cast_by_hand(name, logits, heard):
+def test_value_and_gradient_are_those_of_the_cast_by_hand(name, logits, notices):
     got, want = (loss(logits) for loss in REPAIRS[name])
     torch.testing.assert_close(got, want, rtol=0, atol=0)
     assert torch.equal(*(torch.autograd.grad(loss, logits)[0] for loss in (got, want)))
-    assert len(heard) == 1 and __file__ in heard[0]
+    assert len(notices) == 1 and __file__ in notices[0]
 
 
-@needs("torch", "==2.4.*")
-def test_a_loss_that_fails_only_in_backward_is_announced_there(logits, heard):
-    x, target = logits.bfloat16(), BITS / 3
-    loss = F.mse_loss(x, target)
-    torch.testing.assert_close(loss, inspect.unwrap(F.mse_loss)(x, target), rtol=0, atol=0)
-    assert not heard
-    loss.backward()
-    assert heard
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param("mse_loss", marks=needs("torch", "<2.12")),
+        pytest.param("huber_loss", marks=needs("torch", "<2.16")),
+    ],
+)
+@pytest.mark.parametrize("target", [BITS.double() / 3, BITS], ids=["float64", "int64"])
+def test_a_loss_that_fails_only_in_backward_keeps_its_value_and_is_announced_there(name, target, logits, notices):
+    loss = getattr(F, name)(logits, target)
+    torch.testing.assert_close(loss.detach(), getattr(torch.ops.aten, name)(logits.detach(), target), rtol=0, atol=0)
+    assert not notices
+    wider = torch.promote_types(logits.dtype, target.dtype)
+    by_hand = getattr(F, name)(logits.to(wider), target.to(wider))
+    assert torch.equal(*(torch.autograd.grad(each, logits)[0] for each in (loss, by_hand)))
+    assert len(notices) == 1 and __file__ in notices[0]
 
 
-def test_labels_without_a_single_reading_keep_the_error(logits, heard):
+@needs("torch", "<2.16")
+@pytest.mark.parametrize(("value", "remark"), [(2**24, "(exact)"), (2**24 + 1, "(loses precision)")])
+def test_integers_are_called_exact_only_where_float32_holds_them(value, remark, notices):
+    F.huber_loss(torch.zeros(1, requires_grad=True), torch.tensor([value])).backward()
+    assert remark in notices[0]
+
+
+def test_labels_without_a_single_reading_keep_the_error(logits, notices):
     with refused("can't be cast", "not all 0 or 1"):
         F.binary_cross_entropy_with_logits(logits, BITS * 3)
     with refused("floating point type for target", "one-hot"):
         F.cross_entropy(logits, BITS)
+    for ids in IDS[:, None], BITS * 2:
+        with refused("Integral", "Class ids"):
+            F.kl_div(logits, ids, reduction="sum")
     with pytest.raises(RuntimeError, match="Long"):
         F.cross_entropy(logits, IDS.float())
-    assert not heard
+    assert not notices
 
 
-def test_a_shape_error_stays_and_nothing_is_announced(logits, heard):
+def test_a_shape_error_stays_and_nothing_is_announced(logits, notices):
     with pytest.raises(ValueError, match="batch_size"):
         F.cross_entropy(logits, IDS[:2])
-    assert not heard
+    assert not notices
 
 
 @needs("torch", ">=2.4")
 @pytest.mark.parametrize("name", ["int32 ids", "half logits", "integer targets"])
-def test_repair_under_compile(name, logits, heard):
+def test_repair_under_compile(name, logits, notices):
     written, by_hand = REPAIRS[name]
     got, _ = compiled_graphs(written, logits, fullgraph=False)
-    assert torch.equal(got, by_hand(logits)) and heard
+    assert torch.equal(got, by_hand(logits)) and notices

@@ -29,11 +29,11 @@ def train(model, optimizer, steps):
     return model[3].weight.detach()
 
 
-def test_clipping_accumulation_and_batch_norm(heard):
+def test_clipping_accumulation_and_batch_norm(notices):
     start = build(torch.float32)[0][3].weight.detach()
     got, want = (train(*build(dtype), steps=4) - start for dtype in (torch.float16, torch.float32))
     torch.testing.assert_close(got, want, rtol=0.01, atol=1e-7)
-    assert want.abs().min() > 1e-5 and len(heard) == 1 and "KiB more" in heard[0]
+    assert want.abs().min() > 1e-5 and len(notices) == 1 and "KiB more" in notices[0]
 
 
 def test_frozen_weights_stay_half():
@@ -63,14 +63,14 @@ def test_flattened_weights_keep_the_error():
     assert "flattened" in caught.value.__notes__[0] and model[3].weight.dtype is torch.float16
 
 
-def test_bfloat16_on_the_cpu_and_a_disabled_scaler_are_untouched(heard):
+def test_bfloat16_on_the_cpu_and_a_disabled_scaler_are_untouched(notices):
     for dtype, enabled in (torch.bfloat16, True), (torch.float16, False):
         model, optimizer = build(dtype)
         scaler = torch.amp.GradScaler("cpu", enabled=enabled)
         scaler.scale(model(X.to(dtype)).float().mean()).backward()
         scaler.unscale_(optimizer)
         assert model[0].weight.dtype is dtype
-    assert not heard
+    assert not notices
 
 
 def test_trainer(tmp_path):
@@ -113,11 +113,11 @@ def test_two_ddp_ranks_stay_in_step():
         (torch.optim.AdamW, torch.bfloat16, 0),
     ],
 )
-def test_the_epsilon_warning(optimizer, dtype, warnings, heard, monkeypatch):
+def test_the_epsilon_warning(optimizer, dtype, warnings, notices, monkeypatch):
     monkeypatch.setattr(epsilon_warning, "_warned", False)
     for _ in range(2):
         weight = nn.Parameter(torch.ones(2, dtype=dtype))
         weight.grad = torch.ones_like(weight)
         optimizer([weight]).step()
         assert weight.dtype is dtype
-    assert len(heard) == warnings
+    assert len(notices) == warnings

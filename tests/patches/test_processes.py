@@ -23,7 +23,7 @@ def test_threads_importing_at_once():
 def test_every_patch_applies_when_install_comes_last():
     code = """
         import contextlib, importlib, json, os, dtype_autofix
-        from dtype_autofix import registry
+        from dtype_autofix.core import registry
         for target in sorted({name for patch in registry.patches().values() for name in patch.targets}):
             with contextlib.suppress(ImportError):
                 importlib.import_module(target)
@@ -72,7 +72,7 @@ def test_strict_raises_at_loud_and_silent_faults_and_changes_nothing():
 
 
 @needs("torch", ">=2.8")
-def test_the_compile_cache_works_and_never_serves_a_graph_from_before_the_install(tmp_path):
+def test_the_compile_cache_works_and_never_serves_a_graph_from_other_settings(tmp_path):
     code = """
         import torch, torch.nn.functional as F
         from torch._dynamo.utils import counters
@@ -82,6 +82,7 @@ def test_the_compile_cache_works_and_never_serves_a_graph_from_before_the_instal
         right = torch.allclose(got, F.scaled_dot_product_attention(q, q, q, mask.double()))
         print(right, counters["aot_autograd"]["autograd_cache_hit"])
     """
-    runs = [run_code(code, DTYPE_AUTOFIX=mode, TORCHINDUCTOR_CACHE_DIR=tmp_path) for mode in ("off", "on", "on")]
-    assert [done.stdout.strip() for done in runs] == ["False 0", "True 0", "True 1"]
-    assert runs[2].stderr.count("dtype-autofix:") == 1
+    settings = [{"DTYPE_AUTOFIX": "off"}, {"DTYPE_AUTOFIX_DISABLE": "torch_sdpa_mask"}, {}, {}]
+    runs = [run_code(code, TORCHINDUCTOR_CACHE_DIR=tmp_path, **variables) for variables in settings]
+    assert [done.stdout.strip() for done in runs] == ["False 0", "False 0", "True 0", "True 1"]
+    assert runs[3].stderr.count("dtype-autofix:") == 1

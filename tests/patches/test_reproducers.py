@@ -1,12 +1,12 @@
 """Every patch against the real library: the original failure with the package off, the right numbers with it on."""
 
-import os
 import re
-from pathlib import Path
 
 import pytest
 
-from dtype_autofix import gates, matching, registry, verify
+from dtype_autofix.advice import matching
+from dtype_autofix.cli import verify
+from dtype_autofix.core import gates, registry
 from helpers import has
 
 # Faults that old torch cannot show on a CPU.
@@ -29,7 +29,3 @@ def test_fails_when_off_and_is_repaired_when_on(patch):
     on = verify.run_reproducer(patch, "on")
     assert on.passed, on.stderr
     assert re.search(rf"^dtype-autofix: {patch.id} at .*reproduce.py:\d+.*Fix by hand", on.stderr, re.M), on.stderr
-
-    if folder := os.environ.get("REPRODUCED_DIR"):
-        Path(folder).mkdir(parents=True, exist_ok=True)
-        Path(folder, patch.id).touch()

@@ -9,7 +9,7 @@ import transformers
 from transformers import AutoModelForCausalLM, GenerationConfig, LlamaConfig, PreTrainedModel
 from transformers.trainer_callback import TrainerState
 
-from dtype_autofix import notices
+from dtype_autofix.output.notices import forget
 from helpers import compiled_graphs, has, needs, passes, run_code, toy_llama
 
 NAME = "dtype" if has("transformers", ">=4.56") else "torch_dtype"
@@ -39,19 +39,19 @@ class TestSaving:
         setattr(model.config, NAME, torch.bfloat16)
         return model
 
-    def test_files_are_the_stock_ones_and_saving_alone_is_silent(self, model, tmp_path, heard):
+    def test_files_are_the_stock_ones_and_saving_alone_is_silent(self, model, tmp_path, notices):
         stock = copy.deepcopy(model)
         inspect.unwrap(PreTrainedModel.save_pretrained)(stock, tmp_path / "stock")
         for _ in range(2):
             model.save_pretrained(tmp_path / "ours")
         model.config.save_pretrained(tmp_path / "ours")
         assert files(tmp_path / "ours") == files(tmp_path / "stock")
-        assert not heard
+        assert not notices
 
-    def test_the_earlier_dtype_is_read_back_also_from_a_copy(self, model, tmp_path, heard):
+    def test_the_earlier_dtype_is_read_back_also_from_a_copy(self, model, tmp_path, notices):
         model.save_pretrained(tmp_path)
         assert getattr(model.config, NAME) is getattr(copy.deepcopy(model).config, NAME) is torch.bfloat16
-        assert len(heard) == 1
+        assert len(notices) == 1
 
     def test_a_config_without_a_dtype_follows_the_weights(self, tmp_path):
         model = toy_llama()
@@ -81,7 +81,7 @@ class TestSaving:
 
 
 class TestJson:
-    def test_config(self, tmp_path, heard):
+    def test_config(self, tmp_path, notices):
         config = LlamaConfig()
         config.extra = {"compute": torch.bfloat16, "stored": np.dtype("int8"), "3": np.bool_(1)}
         config.id2label = dict(zip(np.arange(2), "ab"))
@@ -90,7 +90,7 @@ class TestJson:
         saved = json.loads((tmp_path / "config.json").read_text())
         assert saved["extra"] == {"compute": "bfloat16", "stored": "int8", "3": True}
         assert saved["id2label"] == {"0": "a", "1": "b"} and saved["means"] == [[0.5], [2]]
-        assert isinstance(config.means, np.ndarray) and len(heard) == 1
+        assert isinstance(config.means, np.ndarray) and len(notices) == 1
 
     def test_generation_config(self, tmp_path):
         GenerationConfig(max_length=np.int64(7)).save_pretrained(tmp_path)
@@ -107,12 +107,12 @@ class TestJson:
             transformers.trainer_pt_utils.json.dump({"a": 1, "b": np.float32(2)}, file, indent=4)
         assert (tmp_path / "metrics.json").read_text() == json.dumps({"a": 1, "b": 2.0}, indent=4)
 
-    def test_json_itself_and_other_objects_still_raise(self, tmp_path, heard):
+    def test_json_itself_and_other_objects_still_raise(self, tmp_path, notices):
         with pytest.raises(TypeError):
             json.dumps(np.float32(1))
         with pytest.raises(TypeError, match="type object is not JSON"):
             TrainerState(log_history=[np.float32(1), object()]).save_to_json(tmp_path / "state.json")
-        assert not heard and not hasattr(json, "_dtype_autofix_patches")
+        assert not notices and not hasattr(json, "_dtype_autofix_patches")
 
 
 class TestNames:
@@ -126,7 +126,7 @@ class TestNames:
         assert AutoModelForCausalLM.from_config(toy_llama().config, **{keyword: name}).dtype is torch.bfloat16
 
     @pytest.mark.parametrize("name", ["bfloat16", "auto"])
-    def test_a_name_is_announced_only_where_transformers_fails(self, checkpoint, name, heard):
+    def test_a_name_is_announced_only_where_transformers_fails(self, checkpoint, name, notices):
         model_class = type(toy_llama())
         calls = {"from_pretrained": checkpoint, "_from_config": toy_llama().config}
         for method, source in list(calls.items())[: 1 if name == "auto" else 2]:
@@ -135,10 +135,10 @@ class TestNames:
                 fails = False
             except (ValueError, AttributeError):
                 fails = True
-            heard.clear()
-            notices._start_afresh()
+            notices.clear()
+            forget()
             getattr(model_class, method)(source, **{NAME: name})
-            assert bool(heard) == fails
+            assert bool(notices) == fails
 
     def test_a_name_in_the_config_file(self, checkpoint):
         path = checkpoint / "config.json"

@@ -4,7 +4,17 @@ import json
 
 import pytest
 
-from helpers import run_program
+from helpers import has, run_program
+
+# Every other program has to work without the package, or comparing it would show nothing.
+MAY_RAISE = {"not a tensor"}
+if has("torch", "<2.5"):
+    MAY_RAISE |= {"compile a loss", "compile holder"}
+if has("torch", "<2.4"):
+    MAY_RAISE |= {"export", "strict export", "export of a layer", "partly compiled", "partly compiled autocast"}
+    MAY_RAISE |= {"compile dynamic", "compile parametrized", "compile subclass"}
+if has("torch", ">=2.16"):  # It has no TorchScript.
+    MAY_RAISE |= {"script", "script kept functions", "script's code", "script transformer", "trace"}
 
 
 @pytest.fixture(scope="module")
@@ -12,9 +22,12 @@ def stock():
     return json.loads(run_program("healthy", DTYPE_AUTOFIX="off").stdout)
 
 
+def test_only_the_named_programs_raise(stock):
+    assert {name for name, result in stock.items() if str(result).startswith("raises")} <= MAY_RAISE
+
+
 @pytest.mark.parametrize("mode", ["strict", "all"])
 def test_healthy_programs_see_no_difference(stock, mode):
     done = run_program("healthy", DTYPE_AUTOFIX=mode)
     assert json.loads(done.stdout) == stock
     assert "dtype-autofix:" not in done.stderr
-    assert sum(str(result).startswith("raises") for result in stock.values()) < len(stock) / 4

@@ -4,7 +4,7 @@ import itertools
 import tempfile
 
 import pytest
-from ranks import heard, on_two_ranks
+from ranks import notices, on_two_ranks
 
 # isort: split
 import bitsandbytes as bnb
@@ -18,7 +18,7 @@ from torch.distributed.fsdp.wrap import transformer_auto_wrap_policy
 from transformers import BitsAndBytesConfig, LlamaConfig, LlamaForCausalLM
 from transformers.models.llama.modeling_llama import LlamaDecoderLayer
 
-from dtype_autofix import notices
+from dtype_autofix.output.notices import forget
 
 BF16, CPU = torch.bfloat16, torch.device("cpu")
 BLOCKS = functools.partial(transformer_auto_wrap_policy, transformer_layer_cls={LlamaDecoderLayer})
@@ -70,7 +70,7 @@ def packed_bytes(model):
 def check_against_hand_configured(folder, original_params):
     by_hand = shard(with_lora(quantized(folder, bnb_4bit_quant_storage=BF16)), use_orig_params=original_params)
     want = train(by_hand)
-    assert not heard
+    assert not notices
     pre_quantized = LlamaForCausalLM.from_pretrained(f"{folder}/4bit", device_map="cpu")
     for base, policy in (quantized(folder), None), (quantized(folder), BLOCKS), (pre_quantized, None):
         before = packed_bytes(base)
@@ -121,16 +121,16 @@ def check_upcasts(folder):
         return with_lora(quantized(folder, bnb_4bit_quant_storage=BF16), float32=False)
 
     precision = MixedPrecision(param_dtype=BF16)
-    notices._start_afresh()
-    heard.clear()
+    forget()
+    notices.clear()
     train(shard(sharing_a_flat_parameter(), BLOCKS, use_orig_params=True, mixed_precision=precision))
-    assert not heard
+    assert not notices
 
     model = shard(sharing_a_flat_parameter(), BLOCKS, use_orig_params=True, mixed_precision=precision)
     for unit in FSDP.fsdp_modules(model):
         unit._flat_param.data = unit._flat_param.data.float()
     model(input_ids=torch.ones(1, 2, dtype=torch.int64))
-    assert len(heard) == 1 and "corrupts" in heard[0]
+    assert len(notices) == 1 and "corrupts" in notices[0]
 
     # accelerate picks FSDP only on a GPU, so it is told to.
     accelerator = Accelerator(cpu=True, mixed_precision="bf16")
@@ -148,7 +148,7 @@ def check_upcasts(folder):
 
 def work(rank, folders):
     for folder, original_params in itertools.product(folders, (False, True)):
-        heard.clear()
+        notices.clear()
         check_against_hand_configured(folder, original_params)
         check_resuming(folder, original_params)
         check_mixed_precision(folder, original_params)

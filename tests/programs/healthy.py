@@ -4,7 +4,6 @@ Some of it fails on some releases of torch. That has to be the same with and wit
 """
 
 import copy
-import hashlib
 import inspect
 import io
 import json
@@ -12,8 +11,8 @@ import pickle
 import warnings
 
 import torch
-import torch._dynamo
 import torch.nn.functional as F
+from observing import compiled, digest
 from torch import nn
 from torch.nn.utils import parametrizations
 from transformers.pytorch_utils import Conv1D
@@ -63,26 +62,6 @@ class Recorded(torch.Tensor):
         known = (F.linear, F.cross_entropy, F.scaled_dot_product_attention, torch.matmul, torch.einsum)
         cls.seen += ((func.__name__, any(func is each for each in known)),)
         return super().__torch_function__(func, types, args, kwargs)
-
-
-def digest(value):
-    if isinstance(value, (tuple, list)):
-        return [digest(item) for item in value]
-    if isinstance(value, torch.Tensor):
-        return f"{value.dtype} {hashlib.sha1(repr(value.tolist()).encode()).hexdigest()}"
-    return hashlib.sha1(value).hexdigest() if isinstance(value, bytes) else value
-
-
-def compiled(function, *arguments, **options):
-    graphs = []
-
-    def backend(graph, inputs):
-        graphs.append([getattr(node.target, "__name__", node.op) for node in graph.graph.nodes if "call" in node.op])
-        return graph.forward
-
-    torch._dynamo.reset()
-    function = torch.compile(function, backend=backend, **options)
-    return [function(*arguments) for _ in range(2)], graphs
 
 
 def under_autocast(function):

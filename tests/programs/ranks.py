@@ -8,13 +8,13 @@ os.environ.update(CUDA_VISIBLE_DEVICES="", DS_ACCELERATOR="cpu", GLOO_SOCKET_IFN
 
 import torch
 
-heard = []
+notices = []
 
 
 def _start(rank, work, port, arguments):
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), RANK=str(rank), LOCAL_RANK=str(rank))
     os.environ.update(WORLD_SIZE="2", LOCAL_SIZE="2", LOCAL_WORLD_SIZE="2")
-    logging.getLogger("dtype_autofix").addFilter(lambda record: heard.append(record.getMessage()) or True)
+    logging.getLogger("dtype_autofix").addFilter(lambda record: notices.append(record.getMessage()) or True)
     torch.distributed.init_process_group("gloo")
     work(rank, *arguments)
     torch.distributed.barrier()

@@ -3,7 +3,7 @@ import math
 from unittest import mock
 
 import pytest
-from ranks import heard, on_two_ranks
+from ranks import notices, on_two_ranks
 
 # isort: split
 import deepspeed
@@ -63,9 +63,9 @@ def work(rank):
         torch.testing.assert_close(got, want, rtol=0, atol=0, msg=lambda text, setup=setup: f"{setup}: {text}")
         assert skipped == 3, setup
 
-    heard.clear()
+    notices.clear()
     train([math.nan, 1.0, math.nan], bf16=False)
-    assert len(heard) == 2
+    assert len(notices) == 2
     assert collectives([on_one_rank(math.inf)], bf16=False) <= collectives([1.0], bf16=False)
 
     (masters, *_), skipped = train([1e25], clipping=0.0, bf16=False)

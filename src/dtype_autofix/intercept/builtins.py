@@ -85,8 +85,9 @@ class Builtin(targets.Target):
         if _has_override(operands := _flattened(args, kwargs)):
             if self._names_its_wrapper:
                 return self.original(*args, **kwargs)
-            overriders = [each for each in operands if type(each) is not Tensor]  # As when C++ hands a call over.
-            return torch.overrides.handle_torch_function(self.wrapper, overriders, *args, **kwargs)
+            if not inspect.isfunction(self.original):  # C++ does not count plain tensors among a call's types.
+                operands = [each for each in operands if type(each) is not Tensor]
+            return torch.overrides.handle_torch_function(self.wrapper, operands, *args, **kwargs)
         if self._shortcuts and not (_jit_has_traced and torch._C._is_tracing()):
             # Where there are other rules, the mended call may be theirs.
             outcome = self._shortcuts.take(self.wrapper if self.rules[1:] else self.original, args, kwargs, 2)
@@ -117,7 +118,7 @@ dynamo.skip_frames_of(Builtin.wants_a_look)
 
 
 def _alert_every_builtin(call: Call) -> None:
-    """torch.jit.trace does not survive a refusal, so from its first use on each call asks whether it is being traced."""
+    """torch.jit.trace does not survive a refusal. So once it is in use, each call asks whether it is being traced."""
     global _jit_has_traced
     _jit_has_traced = True
     for target in list(targets.by_wrapper.values()):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import math
-import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -56,21 +55,10 @@ def to(dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
     """A cast between floats, for a plan's `mend`. The rule declines if it makes a finite value infinite."""
     convert = getattr(Tensor, _METHODS[dtype])  # These are quicker than `to`, which has many signatures to try.
     risky = [source for source in FLOATS if can_overflow(source, dtype)]
-    last_checked: tuple[Any, int] = (lambda: None, 0)
 
     def cast(tensor: Tensor) -> Tensor:
-        nonlocal last_checked
         result = convert(tensor)
-        if tensor.dtype not in risky:
-            return result
-        if type(tensor) is Tensor and not tensor.is_inference():
-            # Several layers often take the same input, and each check waits for the device.
-            if last_checked[0]() is tensor and last_checked[1] == tensor._version:
-                return result
-            if _has_finite_sum(result):
-                last_checked = (weakref.ref(tensor), tensor._version)
-                return result
-        elif _has_finite_sum(result):
+        if tensor.dtype not in risky or _has_finite_sum(result):
             return result
         return values.require((result.isinf() == tensor.isinf()).all(), result, TOO_LARGE)
 

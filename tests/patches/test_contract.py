@@ -1,0 +1,66 @@
+"""What every wrapped target keeps, whichever patch wraps it. A new row in a patch's table is covered at once."""
+
+import contextlib
+import copy
+import importlib
+import inspect
+import json
+import os
+import pickle
+
+import pytest
+
+from dtype_autofix.core import events, registry
+from dtype_autofix.intercept import calls, dispatch, targets
+from helpers import run_program
+
+
+@pytest.fixture(scope="module")
+def wrapped():
+    for name in sorted({name for patch in registry.patches().values() for name in patch.targets}):
+        with contextlib.suppress(ImportError):
+            importlib.import_module(name)
+    assert len(targets.by_wrapper) > 30
+    return list(targets.by_wrapper.values())
+
+
+def test_builtins_are_pickled_scripted_compiled_and_overridden_as_without_the_package(tmp_path):
+    run_program("contract", "collect", samples := tmp_path / "samples", DTYPE_AUTOFIX="all")
+    off, on = (run_program("contract", "use", samples, DTYPE_AUTOFIX=mode) for mode in ("off", "all"))
+    stock, ours = json.loads(off.stdout), json.loads(on.stdout)
+    # Some of torch's builtins cannot be pickled or compiled, and their wrappers may be.
+    worked = {use: result for use, result in stock.items() if result != "raises"}
+    assert {use: (result, ours[use]) for use, result in worked.items() if ours[use] != result} == {}
+    assert all(use in worked for use in stock if use.endswith(("eager", "copy", ": mode")))
+    assert "dtype-autofix:" not in on.stderr
+
+
+def test_a_wrapper_has_its_targets_name_and_a_file_that_exists(wrapped):
+    for target in wrapped:
+        assert target.wrapper.__name__ == target.original.__name__ and os.path.exists(inspect.getfile(target.wrapper))
+        assert copy.deepcopy(target.wrapper) is target.wrapper and target.original not in targets.by_wrapper
+
+
+def test_a_wrapped_function_is_pickled_by_its_name(wrapped):
+    functions = [getattr(*target.places[0]) for target in wrapped if inspect.isclass(target.places[0][0])]
+    for function in functions:
+        assert pickle.loads(pickle.dumps(function)) == function
+    assert functions
+
+
+@pytest.mark.parametrize("stage", [dispatch.BEFORE, dispatch.ON_REFUSAL])
+def test_a_rule_that_raises_leaves_the_calls_own_error_and_warns_once(wrapped, stage, notices, monkeypatch):
+    monkeypatch.setattr(events, "_troubles_told", set())
+    asked = set()
+    for target in wrapped:
+        rules, arguments = target.rules, {"no such argument": 1}
+        with pytest.raises(TypeError) as stock:
+            target.original(**arguments)
+        target.set_rules([calls.Rule("the broken patch", stage, (), lambda call: asked.add(call.function) / 0)])
+        try:
+            with pytest.raises(TypeError) as ours:
+                target.wrapper(**arguments)
+        finally:
+            target.set_rules(list(rules))
+        assert str(ours.value) == str(stock.value) and ours.value.__context__ is None
+    assert len(asked) == len(wrapped) and len(notices) == 1 and "the broken patch failed" in notices[0]

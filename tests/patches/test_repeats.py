@@ -1,0 +1,113 @@
+"""A repair that is repeated from the same line skips the refusal. It has to do just what the first one did."""
+
+import inspect
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.overrides import TorchFunctionMode
+from torch.utils.checkpoint import checkpoint
+
+import dtype_autofix
+from dtype_autofix.intercept import dispatch
+from helpers import needs, refused
+
+X = torch.linspace(-1, 1, 8, dtype=torch.float64).view(2, 4)
+
+
+def fired():
+    return dtype_autofix.status()["patches"]["torch_layer_input"]["fired"]
+
+
+@pytest.fixture
+def forward():
+    """Calls one layer, always from the same line."""
+    layer = nn.Linear(4, 4)
+    call = lambda x: layer(x)  # noqa: E731
+    with torch.no_grad():
+        call(X)
+        yield call
+
+
+def test_it_is_counted_and_not_refused_again(forward, monkeypatch):
+    monkeypatch.delattr(dispatch, "repair")
+    before = fired()
+    assert all(torch.equal(forward(X * scale), forward((X * scale).float())) for scale in (1, 2, 3))
+    assert fired() == before + 3
+
+
+def test_values_are_checked_each_time(forward):
+    x = X.clone()
+    forward(x)
+    for too_large in x.mul_(1e300), X * 1e300:
+        with refused("same dtype", "inf"):
+            forward(too_large)
+
+
+def test_values_that_change_behind_torchs_back_are_checked_too(forward):
+    x = X.clone()
+    forward(x)
+    x.numpy()[0] = 1e300
+    with refused("same dtype", "inf"):
+        forward(x)
+
+
+def test_autocast_keeps_its_own_work(forward):
+    forward(X.bfloat16())
+    before = fired()
+    with torch.autocast("cpu", torch.bfloat16):
+        assert forward(X.bfloat16()).dtype is torch.bfloat16
+    assert fired() == before
+
+
+def test_a_mode_sees_the_call_as_it_was_written(forward):
+    class Answer(TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            return args[0]
+
+    with Answer():
+        assert forward(X) is X
+
+
+def test_another_line_gets_its_own_notice_and_keeps_its_own_fallback(notices):
+    weight = torch.ones(4, 4)
+    F.linear(X, weight)
+    F.linear(X, weight)
+    with pytest.raises(RuntimeError, match=r"dtype|scalar type"):
+        F.linear(X, weight)
+    assert len(notices) == 2
+
+
+def test_running_statistics_and_random_draws_happen_once_for_each_call():
+    def run(x):
+        torch.manual_seed(0)
+        norm = nn.BatchNorm1d(4)
+        outputs = [F.scaled_dot_product_attention(norm(x)[None], x[None], x[None], dropout_p=0.5) for _ in range(3)]
+        return outputs, norm.state_dict(), torch.rand(1)
+
+    torch.testing.assert_close(run(X), run(X.float()), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_checkpointing_recomputes_a_repaired_layer(reentrant):
+    model, x = nn.Sequential(nn.Linear(4, 4), nn.LayerNorm(4), nn.Linear(4, 1)), X.clone().requires_grad_()
+    want = torch.autograd.grad(model(x.float()).sum(), x)[0]
+    for _ in range(3):
+        checkpoint(model, x, use_reentrant=reentrant).sum().backward()
+        assert torch.equal(x.grad, want)
+        x.grad = None
+
+
+def test_a_trace_holds_the_cast(forward):
+    layer = nn.Linear(4, 4)
+    assert torch.equal(torch.jit.trace(layer, X)(X * 2), layer((X * 2).float()))
+
+
+@needs("torch", ">=2.4")
+@pytest.mark.parametrize("strict", [True, False])
+def test_an_exported_program_holds_the_cast(strict):
+    model = nn.Sequential(nn.Linear(4, 4), nn.LayerNorm(4).double())
+    program = torch.export.export(model, (X.bfloat16(),), strict=strict).module()
+    want = model[1](inspect.unwrap(F.linear)(X.bfloat16().float(), *model[0].parameters()).double())
+    assert torch.equal(program(X.bfloat16()), want)

@@ -1,0 +1,162 @@
+"""Does to each wrapped builtin what programs do to functions, and prints what it saw as JSON.
+
+`contract.py collect FILE` finds one healthy call of each builtin among torch's own samples. `contract.py use FILE`
+makes those calls, and has to print the same with the package off and on.
+"""
+
+import contextlib
+import copy
+import importlib
+import json
+import operator
+import pickle
+import sys
+import warnings
+from pathlib import Path
+
+import torch
+import torch._dynamo
+from observing import compiled, digest
+from torch.utils._pytree import tree_flatten, tree_map
+
+
+def calls_that_torchs_samples_lack():
+    x, index = torch.ones(2, 2), torch.tensor([1, 0])
+    x.numpy()
+    x.clone()[index] = x
+    x.clone().fill_(2)
+    x @ x
+
+
+def run_torchs_samples():
+    from torch.testing._internal.common_methods_invocations import op_db
+
+    for info in op_db:
+        variants = filter(None, (info.op, info.method_variant, info.inplace_variant))
+        with contextlib.suppress(Exception):
+            for variant, sample in ((each, next(iter(info.sample_inputs("cpu", torch.float32)))) for each in variants):
+                with contextlib.suppress(Exception):
+                    variant(sample.input, *sample.args, **sample.kwargs)
+
+
+def collect(file):
+    from dtype_autofix.intercept import builtins, calls, dispatch, targets
+
+    samples = {}
+
+    def watch(target):
+        home, name = target.places[0]
+        path = f"Tensor.{name}" if home is torch.Tensor else f"{home.__name__}.{name}".removeprefix("torch.")
+        samples[path] = None
+
+        def keep(call):
+            samples[path] = samples[path] or copy.deepcopy(tree_map(detached, (call.args, call.kwargs)))
+
+        target.set_rules([*target.rules, calls.Rule("the collector", dispatch.AFTER, (), keep)])
+
+    for target in list(targets.by_wrapper.values()):
+        if isinstance(target, builtins.Builtin):
+            watch(target)
+    calls_that_torchs_samples_lack()
+    run_torchs_samples()
+    assert all(samples.values()), f"no sample calls {[path for path, sample in samples.items() if not sample]}"
+    file.write_bytes(pickle.dumps(samples))
+
+
+def detached(value):
+    return value.detach() if isinstance(value, torch.Tensor) else value
+
+
+class Name(str):
+    __repr__ = str.__str__
+
+
+def as_source(number, path, sample):
+    """A function that takes the sample's tensors and makes its call, as TorchScript needs it."""
+    names = []
+
+    def named(value):
+        if isinstance(value, torch.Tensor):
+            names.append(Name(f"x{len(names)}"))
+            return names[-1]
+        return value
+
+    args, kwargs = tree_map(named, sample)
+    callee = f"{args[0]}.{path.partition('.')[2]}" if path.startswith("Tensor.") else f"torch.{path}"
+    arguments = [*map(repr, args[path.startswith("Tensor.") :]), *(f"{key}={value!r}" for key, value in kwargs.items())]
+    return f"def call_{number}({', '.join(names)}):\n    return {callee}({', '.join(arguments)})\n"
+
+
+def seen_by_a_mode(function, call, tensors):
+    seen = []
+
+    class Mode(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            seen.append((func.__name__, func is function, len(types), len(args), sorted(kwargs or {})))
+            return func(*args, **(kwargs or {}))
+
+    with Mode():
+        return call(*tensors), seen
+
+
+def seen_by_a_subclass(function, call, tensors):
+    seen = []
+
+    class Subclass(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, func, types, args=(), kwargs=None):
+            seen.append((func.__name__, func is function, len(types)))
+            return super().__torch_function__(func, types, args, kwargs)
+
+    result = call(*tensors[:-1], *(tensor.as_subclass(Subclass) for tensor in tensors[-1:]))
+    return list(seen), type(result).__name__, result
+
+
+def seen_by_the_dispatcher(function, call, tensors):
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    seen = []
+
+    class Mode(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            seen.append(str(func))
+            return func(*args, **(kwargs or {}))
+
+    with Mode():
+        return call(*tensors), seen
+
+
+USES = {
+    "eager": lambda function, call, tensors: call(*tensors),
+    "copy": lambda function, call, tensors: (copy.copy(function) is function, copy.deepcopy(function) is function),
+    "pickle": lambda function, call, tensors: pickle.loads(pickle.dumps(function)) is function,
+    "script": lambda function, call, tensors: (torch.jit.script(call).code, torch.jit.script(call)(*tensors)),
+    "compile": lambda function, call, tensors: compiled(call, *tensors, fullgraph=True),
+    "mode": seen_by_a_mode,
+    "subclass": seen_by_a_subclass,
+    "dispatch mode": seen_by_the_dispatcher,
+}
+
+
+def use(file):
+    samples, results = pickle.loads(file.read_bytes()), {}
+    sources = [as_source(number, *entry) for number, entry in enumerate(samples.items())]
+    file.with_name("sample_calls.py").write_text(
+        "\n".join(["import torch", "from torch import device", "from math import inf", *sources])
+    )
+    sys.path.insert(0, str(file.parent))
+    module = importlib.import_module("sample_calls")
+    for number, (path, sample) in enumerate(samples.items()):
+        function, call = operator.attrgetter(path)(torch), getattr(module, f"call_{number}")
+        for name, each_use in USES.items():
+            torch.manual_seed(0)
+            tensors = [leaf.clone() for leaf in tree_flatten(sample)[0] if isinstance(leaf, torch.Tensor)]
+            try:
+                results[f"{path}: {name}"] = digest((each_use(function, call, tensors), tensors))
+            except Exception:
+                results[f"{path}: {name}"] = "raises"
+    print(json.dumps(results))
+
+
+warnings.simplefilter("ignore")
+{"collect": collect, "use": use}[sys.argv[1]](Path(sys.argv[2]))

@@ -1,0 +1,27 @@
+"""Turns what a program did into JSON that can be compared with the package off and on."""
+
+import hashlib
+
+import numpy as np
+import torch
+import torch._dynamo
+
+
+def digest(value):
+    if isinstance(value, (tuple, list)):
+        return [digest(item) for item in value]
+    if isinstance(value, (torch.Tensor, np.ndarray)):
+        return f"{value.dtype} {hashlib.sha1(repr(value.tolist()).encode()).hexdigest()}"
+    return hashlib.sha1(value).hexdigest() if isinstance(value, bytes) else value
+
+
+def compiled(function, *arguments, **options):
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append([getattr(node.target, "__name__", node.op) for node in graph.graph.nodes if "call" in node.op])
+        return graph.forward
+
+    torch._dynamo.reset()
+    function = torch.compile(function, backend=backend, **options)
+    return [function(*arguments) for _ in range(2)], graphs
