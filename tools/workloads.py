@@ -17,11 +17,11 @@ def llama(size, device="cpu"):
 def decode(model):
     ids = torch.randint(256, (1, 33), device=model.device)
     with torch.no_grad():
-        cache = model(ids[:, :32]).past_key_values
+        cache = model(ids[:, :32]).cache
 
     @torch.no_grad()
     def step():
-        model(ids[:, 32:], past_key_values=cache)
+        model(ids[:, 32:], cache=cache)
         cache.crop(-1)
 
     return step

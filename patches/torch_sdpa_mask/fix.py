@@ -20,7 +20,7 @@ from . import hidden_rows, kernels, masks
 def changes(module: ModuleType) -> list[Change]:
     return [
         *on_refusal(torch, attention.TABLE, _mend_refused_mask, _will_be_refused),
-        *before(torch, attention.TABLE, _mend_misread_mask, when=_may_be_misread),
+        *before(torch, attention.TABLE, _mend_misread_mask, when=_may_be_misread, given="attn_mask"),
     ]
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import os
 import sys
-import sysconfig
 from types import FrameType
 from typing import NamedTuple
 
@@ -55,6 +54,8 @@ def model_call() -> CallSite | None:
 
 @functools.lru_cache(maxsize=4096)
 def _distance(file: str, module: str | None) -> int:
+    import sysconfig  # It is slow to import, and a healthy program never gets here.
+
     if module != "__main__" and (file.startswith(("<", PACKAGE_FOLDER)) or str(module).partition(".")[0] in _LIBRARIES):
         return _LIBRARY
     if "site-packages" in file or "dist-packages" in file or os.path.dirname(file) == sysconfig.get_path("scripts"):

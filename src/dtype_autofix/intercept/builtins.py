@@ -7,6 +7,7 @@ import inspect
 import operator
 import sys
 from collections import defaultdict
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -21,7 +22,8 @@ from dtype_autofix.intercept.shortcuts import Shortcuts
 _NAMESPACES = ("functional", "nn.functional", "linalg", "fft", "special")
 _PRIVATE_NAMESPACES = ("_C", "_C._nn", "_C._linalg", "_C._fft", "_C._special")
 _has_override = torch.overrides.has_torch_function
-_jit_has_traced = False
+_tracers: set[str] = set()
+"""The kinds of tracer that have been used in this process."""
 
 
 class Builtin(targets.Target):
@@ -30,8 +32,10 @@ class Builtin(targets.Target):
         # The others tell modes and subclasses their own old self, so `func is torch.matmul` would be false there.
         self._names_its_wrapper = not inspect.isfunction(original) and getattr(original, "__module__", "") != "torch"
         self._shortcuts: Shortcuts | None = None
-        self.is_alert = not self._names_its_wrapper
-        """Whether a call with a plain tensor needs any look at all. The hottest builtins need none."""
+        self.is_alert = False
+        """Whether a call needs any look at all before it is made. The hottest builtins need none."""
+        self.given, self.position = "", 0
+        """An optional argument, without which a call needs no look either."""
         super().__init__(owner, name, original)
         self.places = self.places if self._is_method else _places(owner, name, original)
         # pickle and fx find a function by these.
@@ -41,21 +45,25 @@ class Builtin(targets.Target):
         compilers.introduce(self.wrapper, original)
 
     def _build(self, name: str) -> Function:
-        target, original, outside, untouched, plain = self, self.original, dynamo.outside, dispatch.UNTOUCHED, Tensor
+        target, original = self, self.original
 
         def wrapper(*args: Any, **kwargs: Any) -> Any:
-            if not (args and type(args[0]) is plain) or (target.is_alert and target.wants_a_look(args, kwargs)):
-                # A builtin that is kept as a class attribute does not bind self, but a function does.
-                if args and not isinstance(args[0], plain) and outside(_keeps, type(args[0]), target.path):
+            # Each step of this test costs a healthy program more than the one before it.
+            if (
+                target.is_alert
+                and (not target.given or len(args) > target.position or kwargs.get(target.given) is not None)
+                and target.wants_a_look(args, kwargs)
+            ):
+                if args and not isinstance(args[0], Tensor) and dynamo.outside(_keeps, type(args[0]), target.path):
                     return target.wrapper(*args[1:], **kwargs)
-                outcome = outside(target.look_first, args, kwargs)
-                if outcome is not untouched:
+                outcome = dynamo.outside(target.look_first, args, kwargs)
+                if outcome is not dispatch.UNTOUCHED:
                     return outcome
             try:
                 return original(*args, **kwargs) if kwargs else original(*args)
             except Exception as error:
-                outcome = outside(target.repair, args, kwargs, error)
-                if outcome is untouched:
+                outcome = dynamo.outside(target.repair, args, kwargs, error)
+                if outcome is dispatch.UNTOUCHED:
                     raise
                 return outcome
 
@@ -65,20 +73,32 @@ class Builtin(targets.Target):
     def set_rules(self, rules: list[Rule]) -> None:
         super().set_rules(rules)
         self._shortcuts = None
-        self.is_alert = bool(self.is_alert or self.tests or _jit_has_traced)
+        wanted = {(rule.given, rule.names) for rule in rules if rule.stage != dispatch.ON_REFUSAL}
+        if _tracers or not self._names_its_wrapper or len(wanted) > 1:
+            self.alert()
+        elif wanted:
+            self.is_alert, (self.given, names) = True, wanted.pop()
+            self.position = names.index(self.given) if self.given else 0
         for test in filter(None, self.tests):
             dynamo.skip_frames_of(test)
 
+    def alert(self) -> None:
+        self.is_alert, self.given = True, ""
+
     def wants_a_look(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        if self._shortcuts or not (args and type(args[0]) is Tensor) or ("jit" in _tracers and torch._C._is_tracing()):
+            return True
+        if _has_override(args) or (kwargs and _has_override((*kwargs.values(),))):
+            return True
         try:
-            if self._shortcuts or _has_override(args) or (kwargs and _has_override((*kwargs.values(),))):
-                return True
             for test in self.tests:
                 if test is None or test(*args, **kwargs):
-                    return True
-            return _jit_has_traced and torch._C._is_tracing()
+                    break
+            else:
+                return False
         except Exception:  # It will be run again, behind the guard.
-            return True
+            pass
+        return True
 
     def look_first(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         # A mode or a subclass goes first. If it makes the call, the call comes by here again.
@@ -88,18 +108,21 @@ class Builtin(targets.Target):
             if not inspect.isfunction(self.original):  # C++ does not count plain tensors among a call's types.
                 operands = [each for each in operands if type(each) is not Tensor]
             return torch.overrides.handle_torch_function(self.wrapper, operands, *args, **kwargs)
-        if self._shortcuts and not (_jit_has_traced and torch._C._is_tracing()):
+        if self._shortcuts and not ("jit" in _tracers and torch._C._is_tracing()):
             # Where there are other rules, the mended call may be theirs.
             outcome = self._shortcuts.take(self.wrapper if self.rules[1:] else self.original, args, kwargs, 2)
             if outcome is not dispatch.UNTOUCHED:
                 return outcome
-        if _jit_has_traced or not (args and type(args[0]) is Tensor):
+        if "jit" in _tracers or not (args and type(args[0]) is Tensor):
             tracer = guarded("the test for tracers", tracing.tracer, operands)
             if tracer and tracer is not FAILED:
                 return dispatch.attempt(self.rules, Call(self.original, args, kwargs, tracer))
         return dispatch.look_first(self.rules, self.original, args, kwargs) if self.tests else dispatch.UNTOUCHED
 
     def repair(self, args: tuple[Any, ...], kwargs: dict[str, Any], error: Exception) -> Any:
+        if args and not isinstance(args[0], Tensor) and _keeps(type(args[0]), self.path):
+            self.alert()
+            return self.wrapper(*args[1:], **kwargs)
         if _has_override(operands := _flattened(args, kwargs)):
             return dispatch.UNTOUCHED
         tracer = guarded("the test for tracers", tracing.tracer, operands)
@@ -110,27 +133,30 @@ class Builtin(targets.Target):
 
     def _add_shortcut(self, call: Call, rule: Rule, plan: Plan) -> None:
         if plan.mend:
-            self._shortcuts, self.is_alert = self._shortcuts or Shortcuts(), True
+            self._shortcuts = self._shortcuts or Shortcuts()
+            self.alert()
             self._shortcuts.add(self.wrapper.__code__, call, rule, plan)
 
 
 dynamo.skip_frames_of(Builtin.wants_a_look)
 
 
-def _alert_every_builtin(call: Call) -> None:
-    """torch.jit.trace does not survive a refusal. So once it is in use, each call asks whether it is being traced."""
-    global _jit_has_traced
-    _jit_has_traced = True
-    for target in list(targets.by_wrapper.values()):
-        if isinstance(target, Builtin):
-            target.is_alert = True
+def _alert_every_builtin(tracer: str, call: Call) -> None:
+    """Fake tensors refuse less than real ones, and torch.jit.trace does not survive a refusal. Both need a look."""
+    if tracer not in _tracers:
+        _tracers.add(tracer)
+        for target in list(targets.by_wrapper.values()):
+            if isinstance(target, Builtin):
+                target.alert()
 
 
-# Every way of tracing calls this function first.
-engine.when_imported(
-    "torch.jit._trace",
-    lambda jit: targets.watch(jit, "_create_interpreter_name_lookup_fn", dispatch.BEFORE, _alert_every_builtin),
-)
+def _watch_for(tracer: str, owner: Any, name: str) -> None:
+    targets.watch(owner, name, dispatch.BEFORE, functools.partial(_alert_every_builtin, tracer))
+
+
+# Each kind of tracing begins by calling one of these.
+engine.when_imported("torch.jit._trace", lambda jit: _watch_for("jit", jit, "_create_interpreter_name_lookup_fn"))
+engine.when_imported("torch._subclasses.fake_tensor", lambda fake: _watch_for("graph", fake.FakeTensorMode, "__init__"))
 
 
 def _flattened(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
@@ -145,9 +171,10 @@ def _flattened(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
 
 @dynamo.runs_when_traced
 def _keeps(kind: type, path: str) -> bool:
+    """Whether the class has the wrapper as an attribute. A builtin would not have bound self, but a function does."""
     if kind.__module__ in ("builtins", "torch"):
         return False
-    codes = (value.__code__ for owner in kind.__mro__ for value in vars(owner).values() if inspect.isfunction(value))
+    codes = (value.__code__ for owner in kind.__mro__ for value in vars(owner).values() if type(value) is FunctionType)
     return any(code.co_name == path and code.co_filename == __file__ for code in codes)
 
 

@@ -30,9 +30,11 @@ def on_refusal(
     return _rows(owner, table, Rule("", dispatch.ON_REFUSAL, (), decide, None, foresee, spares_fallbacks))
 
 
-def before(owner: Any, table: Mapping[str, str] | str, decide: Decide, when: Function | None = None) -> list[AddRule]:
+def before(
+    owner: Any, table: Mapping[str, str] | str, decide: Decide, when: Function | None = None, given: str = ""
+) -> list[AddRule]:
     """For a fault that raises nothing. The rule may read metadata, and nothing that a mode or a tracer records."""
-    return _rows(owner, table, Rule("", dispatch.BEFORE, (), decide, when))
+    return _rows(owner, table, Rule("", dispatch.BEFORE, (), decide, when, given=given))
 
 
 def after(owner: Any, table: Mapping[str, str] | str, decide: Decide, when: Function | None = None) -> list[AddRule]:
