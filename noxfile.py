@@ -46,10 +46,10 @@ def run_tests(session, *default):
     session.run("python", "-m", "pytest", *(session.posargs or default), env={"OUTCOMES_DIR": str(OUTCOMES)})
 
 
-def run_opt_in_tests(session):
+def run_opt_in_tests(session, *more):
     if not session.posargs:
         variables = {"DTYPE_AUTOFIX": "all", "OUTCOMES_DIR": str(OUTCOMES)}
-        session.run("python", "-m", "pytest", "tests/opt_in", env=variables)
+        session.run("python", "-m", "pytest", "tests/opt_in", *more, env=variables)
 
 
 @nox.session
@@ -57,8 +57,8 @@ def tests(session):
     """Every test that applies to current libraries."""
     install_stack(session, "current")
     session.install("coverage", "build")
-    run_tests(session, "--ignore=tests/opt_in")
-    run_opt_in_tests(session)
+    run_tests(session, "--ignore=tests/opt_in", "--ignore=tests/cuda")
+    run_opt_in_tests(session, "tests/cuda")
 
 
 for _name, (_python, _) in OLD_STACKS.items():
@@ -76,7 +76,7 @@ for _name, (_python, _) in OLD_STACKS.items():
 def stack_2025(session):
     """The patches for adapters and DeepSpeed, on later releases of those two."""
     install_stack(session, "2025")
-    run_tests(session, "tests/patches", "-k", "adapters or zero")
+    run_tests(session, "tests/patches", "tests/cuda", "-k", "adapter or zero")
 
 
 @nox.session(python=False)
@@ -118,6 +118,16 @@ def harm(session):
 def benchmark(session):
     install_stack(session, "current")
     session.run("python", "tools/benchmark.py", *session.posargs)
+
+
+@nox.session(venv_backend="venv", venv_params=["--system-site-packages"])
+def gpu(session):
+    """The CUDA tests and the 1B benchmark, on the machine's own torch if it has one."""
+    session.install("pytest", "torch", "transformers", "accelerate", "peft", "bitsandbytes")
+    install_wheel(session)
+    session.run("python", "-c", "import torch; assert torch.cuda.is_available(), 'torch finds no GPU'")
+    session.run("python", "-m", "pytest", "tests/cuda", "-m", "cuda", "-rs", env={"DTYPE_AUTOFIX": "all"})
+    session.run("python", "tools/benchmark.py", "gpu")
 
 
 @nox.session

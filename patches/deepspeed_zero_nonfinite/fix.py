@@ -59,6 +59,9 @@ def _note_opt_out(call: Call) -> None:
 
 
 def _is_covered(optimizer: Any, *args: Any, **kwargs: Any) -> bool:
+    # A GradScaler overflows on purpose and backs off inside the step. ZenFlow updates some weights during backward.
+    if getattr(optimizer, "torch_autocast_gradscaler", None) or getattr(optimizer, "zenflow", False):
+        return False
     return not _runs.setdefault(optimizer, _Run()).opted_out and getattr(optimizer, "dtype", None) is not torch.float16
 
 
@@ -76,14 +79,27 @@ def _skip_zero_step(call: Call) -> Plan | None:
     optimizer = call.args[0]
     if not isinstance(call.outcome, norms.NonFiniteError):
         return None
-    if not getattr(optimizer, "check_grad_overflow", False):
-        return _skip(optimizer)
+    buffers, checks_for_itself = _gradient_buffers(optimizer), getattr(optimizer, "check_grad_overflow", False)
 
-    # DeepSpeed's own check has just missed these gradients, and would clear the flag.
     def commit() -> None:
-        optimizer.overflow, optimizer.check_grad_overflow = True, False
+        for buffer in buffers:
+            buffer.zero_()
+        optimizer.overflow = True
+        if checks_for_itself:  # That check has just missed these gradients, and would clear the flag.
+            optimizer.check_grad_overflow = False
 
-    return _skip(optimizer)._replace(commit=commit, cleanup=lambda: setattr(optimizer, "check_grad_overflow", True))
+    cleanup = functools.partial(setattr, optimizer, "check_grad_overflow", True) if checks_for_itself else None
+    return _skip(optimizer)._replace(commit=commit, cleanup=cleanup)
+
+
+def _gradient_buffers(optimizer: Any) -> list[torch.Tensor]:
+    """The overflow branch leaves these as they are, and a layer that the next batch does not use is not overwritten."""
+    if hasattr(optimizer, "fp32_partitioned_groups_flat"):  # Stage 3.
+        masters, others = optimizer.fp32_partitioned_groups_flat, [optimizer.grad_partitions_flat_buffer]
+    else:
+        masters = optimizer.single_partition_of_fp32_groups
+        others = list(optimizer.accumulated_grads_in_cpu.values()) if optimizer.cpu_offload else []
+    return [*others, *(master.grad for master in masters if master.grad is not None)]
 
 
 def _skip_bf16_step(call: Call) -> Plan | None:

@@ -67,7 +67,7 @@ def _send_nan_for_infinite_gradients(call: Call) -> None:
 def _watch_group_norm(call: Call) -> Plan:
     optimizer, is_offloaded = call.args[0], "offload" in call.function.__name__
     # An offloaded optimizer has each parameter's norm by now, in float64, where a finite gradient's is finite.
-    _step.local_values = optimizer.norm_for_param_grads.values() if is_offloaded else call.get("gradients")
+    _step.local_values = optimizer.norm_for_param_grads.values() if is_offloaded else call.args[1]
     _step.total = None
     return Plan(cleanup=lambda: setattr(_step, "local_values", None), finish=functools.partial(_checked, optimizer))
 

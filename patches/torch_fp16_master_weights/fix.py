@@ -6,8 +6,8 @@ from types import ModuleType
 
 from dtype_autofix.core.engine import Change
 from dtype_autofix.intercept import dispatch
-from dtype_autofix.numerics import epsilon, master_weights
+from dtype_autofix.numerics import epsilon, loaded_moments, master_weights
 
 
 def changes(module: ModuleType) -> list[Change]:
-    return [*epsilon.at_first_step(dispatch.BEFORE, master_weights.plan), *master_weights.keep_loaded_state()]
+    return [*epsilon.at_first_step(dispatch.BEFORE, master_weights.plan), *loaded_moments.changes()]

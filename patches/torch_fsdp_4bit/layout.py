@@ -1,6 +1,6 @@
 """Decides how to split one FSDP unit so that it flattens, and so that its packed bytes are copied but never cast.
 
-It looks at shapes and dtypes alone, so every rank decides the same.
+It looks at shapes and dtypes alone, so every rank decides the same, even where only rank 0 holds the values.
 """
 
 from __future__ import annotations
@@ -145,7 +145,7 @@ def _check_layer(unit: Unit, layer: nn.Module, biases: list[nn.Parameter], stora
     weight = layer.weight
     if not hasattr(layer, "quant_storage"):
         raise Decline("this bitsandbytes reads 4-bit weights only as uint8. Upgrade it to 0.43 or later.")
-    if weight.is_meta or weight.quant_state is None or weight.shape[1:] != (1,):
+    if weight.quant_state is None or weight.shape[1:] != (1,):
         raise Decline(
             "the 4-bit weights are not packed yet, or are packed for CPU inference. Move the model to its device on "
             "every rank, and wrap it before its first forward."

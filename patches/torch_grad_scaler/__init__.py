@@ -10,7 +10,7 @@ PATCH = Patch(
         __name__,
         errors=(
             r"Attempting to unscale FP16 gradients",
-            r"non_finite_check_and_unscale \w* . not implemented for .BFloat16",
+            r"non_finite_check_and_unscale \w{0,60} . not implemented for .BFloat16",
         ),
         meaning=(
             "GradScaler (fp16=True in Trainer) needs float32 trainable weights; autocast is what computes in half "

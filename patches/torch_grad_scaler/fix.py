@@ -11,12 +11,12 @@ import torch
 from dtype_autofix.core.engine import Change
 from dtype_autofix.intercept.calls import Call, Plan
 from dtype_autofix.intercept.rules import on_refusal
-from dtype_autofix.numerics import casting, master_weights
+from dtype_autofix.numerics import casting, loaded_moments, master_weights
 
 
 def changes(module: ModuleType) -> list[Change]:
     scaler = getattr(torch.amp, "GradScaler", torch.cuda.amp.GradScaler)
-    return [*on_refusal(scaler, "unscale_", _make_weights_float32), *master_weights.keep_loaded_state()]
+    return [*on_refusal(scaler, "unscale_", _make_weights_float32), *loaded_moments.changes()]
 
 
 def _make_weights_float32(call: Call) -> Plan | None:

@@ -13,7 +13,7 @@ PATCH = Patch(
         errors=(
             rf"Index put requires the source and destination dtypes match (?! , got {INTEGER} )",
             rf"expected self and source to have same dtypes but got {FLOAT}",
-            rf"self \( {FLOAT} \) and source \( \w+ \) must have the same scalar type",
+            rf"self \( {FLOAT} \) and source \( \w{{1,60}} \) must have the same scalar type",
             rf"self and source expected to have the same dtype, but got \(self\) {FLOAT}",
             r"Expected self.dtype to be equal to src.dtype",
         ),

@@ -12,10 +12,10 @@ PATCH = Patch(
         errors=(
             r"expected target dtype to be Long",
             rf"expected scalar type Long but found (?: {INTEGER} | {FLOAT} )",
-            r"Found dtype \w+ but expected",
+            r"Found dtype \w{1,60} but expected",
             r"Expected floating point type for target with class probabilities",
-            r"nll_loss \w* . not implemented for .(?:Int|Float|Double|Short|Char|Bool)",
-            r"result type \w+ can.t be cast to the desired output type (?:Long|Int|Short|Char|Byte|Bool)",
+            r"nll_loss \w{0,60} . not implemented for .(?:Int|Float|Double|Short|Char|Bool)",
+            r"result type \w{1,60} can.t be cast to the desired output type (?:Long|Int|Short|Char|Byte|Bool)",
         ),
         shared_errors=(FLOATS_DIFFER["any"], r"Subtraction, the .-. operator, with two bool"),
         raised_in=r"cross_entropy | _loss | kl_div | backward",

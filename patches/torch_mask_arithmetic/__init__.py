@@ -12,7 +12,7 @@ PATCH = Patch(
         errors=(
             r"Subtraction, the .-. operator, with (?: a bool tensor | two bool tensors )",
             r"Negation, the .-. operator, on a bool tensor",
-            r"masked_\w+ only supports boolean masks",
+            r"masked_\w{1,60} only supports boolean masks",
             r"expected BoolTensor",
             r"where expected condition to be a boolean tensor",
             r"expected mask dtype to be Bool",

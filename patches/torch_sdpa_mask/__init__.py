@@ -1,5 +1,8 @@
 from dtype_autofix.core.registry import Advice, Patch
 
+FLOAT32_ON_CUDNN = "float32 masks on cuDNN"
+BOOL_ROWS_ON_CUDNN = "rows of False on cuDNN"
+
 PATCH = Patch(
     summary="Casts an attention mask to a dtype that the kernel reads correctly.",
     affected={"torch": ">=2.0"},
@@ -7,6 +10,12 @@ PATCH = Patch(
     targets=("torch",),
     fails_with="attn_mask dtype",
     links=("https://github.com/pytorch/pytorch/issues/196678",),
+    parts={
+        "masks that torch refuses": {},
+        "float32 masks with float64 queries": {"torch": ">=2.4"},
+        FLOAT32_ON_CUDNN: {"torch": ">=2.4,<2.14"},
+        BOOL_ROWS_ON_CUDNN: {"torch": "<2.12"},  # Later releases write False as -inf themselves.
+    },
     advice=Advice(
         __name__,
         errors=(
@@ -18,7 +27,8 @@ PATCH = Patch(
         ),
         by_hand=("pass mask.bool() for ones and zeros, or mask.to(query.dtype) for an additive mask."),
         left_alone=(
-            "an integer mask is read only if it is ones and zeros with a 1 in it, or zeros and negative numbers."
+            "an integer mask is read only if it is ones and zeros with a 1 in it, or additive. The -1 and -2 that "
+            "~mask and mask - 1 make are neither."
         ),
     ),
 )

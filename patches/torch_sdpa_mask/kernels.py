@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import torch
 
+from dtype_autofix.core import gates
 from dtype_autofix.intercept import tracing
 from dtype_autofix.intercept.calls import Call
 from dtype_autofix.numerics import attention
+
+from . import FLOAT32_ON_CUDNN, PATCH
 
 _NAMES = {0: "MATH", 1: "FLASH_ATTENTION", 2: "EFFICIENT_ATTENTION", 3: "CUDNN_ATTENTION"}
 _FLOAT32_LANES = {"AVX512": 16, "AVX2": 8}
@@ -36,7 +39,7 @@ def misreads_float32(call: Call, dtype: torch.dtype) -> bool:
     if tracing.RELEASE < (2, 4):
         return False
     if dtype is not torch.float64:
-        return tracing.RELEASE < (2, 14) and chosen(call, dtype) == "CUDNN_ATTENTION"
+        return gates.part_applies(PATCH, FLOAT32_ON_CUDNN) and chosen(call, dtype) == "CUDNN_ATTENTION"
     # Only the vectorized part of a row is misread, so a row that is shorter than one vector is right.
     length, lanes = call.get("key").size(-2), _FLOAT32_LANES.get(torch.backends.cpu.get_cpu_capability(), 4)
     return not (isinstance(length, int) and length < lanes) and chosen(call, dtype) == "FLASH_ATTENTION"

@@ -4,7 +4,7 @@ PATCH = Patch(
     summary="Reads dtype names, and the dtype= keyword on older transformers.",
     affected={"transformers": ">=4.9"},
     tested={"transformers": "5.27.1"},
-    targets=("transformers.modeling_utils", "transformers.configuration_utils", "transformers.pipelines"),
+    targets=("transformers.modeling_utils", "transformers.configuration_utils", "transformers.pipelines", "torch"),
     fails_with=r"torch\.dtype|torch\.bfloat16|is_floating_point",
     advice=Advice(
         __name__,
@@ -13,6 +13,7 @@ PATCH = Patch(
             r"dtype. (?: can be one of | can be either | provided as a .str. can only be )",
             r"module .torch. has no attribute .torch\.",
             r".str. object has no attribute .is_floating_point",
+            r"invalid dtype object: only floating-point types are supported as the default type",
             r"model_kwargs. are not used by the model: \[.dtype",
         ),
         meaning=("transformers got a dtype under a name or a keyword that this release does not know."),

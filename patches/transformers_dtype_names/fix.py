@@ -17,6 +17,8 @@ from dtype_autofix.core.events import Repair
 from dtype_autofix.intercept.calls import Call, Plan
 from dtype_autofix.intercept.rules import before
 
+from . import names_in_torch
+
 _VERSION = gates.installed_version("transformers") or gates.UNKNOWN
 _KNOWS_DTYPE_KEYWORD = gates.in_range(_VERSION, ">=4.56")
 _KEYWORDS = ("dtype", "torch_dtype") if _KNOWS_DTYPE_KEYWORD else ("torch_dtype",)
@@ -33,7 +35,11 @@ def changes(module: ModuleType) -> Iterator[Change]:
     elif module.__name__ == "transformers.configuration_utils":
         config = getattr(module, "PreTrainedConfig", None) or module.PretrainedConfig
         yield from before(config, "from_dict", _mend_config_reader)
-    elif not _KNOWS_DTYPE_KEYWORD:
+    elif _KNOWS_DTYPE_KEYWORD:
+        return
+    elif module.__name__ == "torch":
+        yield from names_in_torch.changes(module)
+    else:
         yield from before(module, "pipeline", _mend_pipeline)
 
 
@@ -56,6 +62,8 @@ def _mend_config_reader(call: Call) -> Plan | None:
     repairs: list[Repair] = []
     if not isinstance(settings := call.get("config_dict"), dict):
         return None
+    if not _KNOWS_DTYPE_KEYWORD:
+        names_in_torch.note_config(settings)
     call = call._replace(kwargs=_with_names_read(call.kwargs, repairs))
     call = call.replace(config_dict=_with_names_read(settings, repairs))
     # A config that a newer release saved has a field of this name, which would swallow the keyword.

@@ -23,8 +23,9 @@ PATCH = Patch(
     advice=Advice(
         __name__,
         errors=(
-            r"type (?: \w*dtype | ndarray | Tensor | u?int\d+ | float\d+ | bool_? ) is not JSON serializable",
-            r"keys must be str, int, float, bool or None, not (?:numpy\.)? u?int\d+",
+            r"type (?: \w{0,60}dtype | ndarray | Tensor | u?int\d{1,3} | float\d{1,3} | bool_? )"
+            r" is not JSON serializable",
+            r"keys must be str, int, float, bool or None, not (?:numpy\.)? u?int\d{1,3}",
         ),
         meaning="JSON has no form for dtypes, NumPy values or tensors.",
         by_hand="store value.tolist(), or a dtype's name such as 'bfloat16'.",

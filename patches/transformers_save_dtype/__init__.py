@@ -9,10 +9,10 @@ PATCH = Patch(
     advice=Advice(
         __name__,
         errors=(
-            r"Invalid device string: .(?:b?float\d+)",
+            r"Invalid device string: .(?:b?float\d{1,3})",
             r"argument .dtype. must be torch.dtype, not str",
-            r"received an invalid combination of arguments - got \( [^)]* dtype=str",
-            r"at start of device string: b?float\d+",
+            r"received an invalid combination of arguments - got \( [^)]{0,200} dtype=str",
+            r"at start of device string: b?float\d{1,3}",
         ),
         meaning=("torch got a dtype's name as text. save_pretrained turns the config's dtype into text."),
         by_hand=(

@@ -6,14 +6,17 @@ gives the dtype. So a program that saves and never reads it has met no fault, an
 
 from __future__ import annotations
 
+import copy
 import functools
 import inspect
+import re
 import sys
 from types import FrameType, ModuleType
 from typing import Any, NamedTuple
 
 import torch
 
+from dtype_autofix.core import gates
 from dtype_autofix.core.engine import Change
 from dtype_autofix.core.events import Repair
 from dtype_autofix.intercept import dynamo, guard
@@ -21,6 +24,9 @@ from dtype_autofix.intercept.calls import Call, Function, Plan
 from dtype_autofix.intercept.rules import before
 
 from . import PATCH
+
+_LOADER_READS_TEXT = gates.in_range(gates.installed_version("transformers") or gates.UNKNOWN, ">=5")
+_WALKS_OVER_ATTRIBUTES = re.compile(r".*\.configuration_utils|(huggingface_hub\.)?dataclasses|copy|inspect|pprint")
 
 
 class _Meaning(NamedTuple):
@@ -35,13 +41,15 @@ _meanings: list[tuple[str, _Meaning]] = []
 
 
 def changes(module: ModuleType) -> list[Change]:
-    return [*before(module, "PreTrainedModel.save_pretrained", functools.partial(_watch_save, module.unwrap_model))]
+    return [
+        *before(module, "PreTrainedModel.save_pretrained", functools.partial(_watch_save, module.unwrap_model)),
+        *before(module, "PreTrainedModel.from_pretrained", _show_what_was_saved, when=lambda *_, **__: _meanings),
+    ]
 
 
 def _watch_save(unwrap_model: Function, call: Call) -> Plan:
     config = unwrap_model(call.args[0]).config
-    # From 4.56 torch_dtype is a property that logs a deprecation.
-    name = "torch_dtype" if "torch_dtype" in vars(config) else "dtype"
+    name = _field_of(vars(config))
     return Plan(cleanup=functools.partial(_remember, config, name, vars(config).get(name)))
 
 
@@ -54,11 +62,34 @@ def _remember(config: Any, name: str, earlier: Any) -> None:
         meaning = _Meaning(saved, True)
     if meaning is None:
         return
-    if (text, meaning) not in _texts:
-        _meanings.append((_texts.setdefault((text, meaning), text.encode().decode()), meaning))
-    vars(config)[name] = _texts[text, meaning]
+    vars(config)[name] = _text_that_means(text, meaning)
     if not isinstance(inspect.getattr_static(type(config), name, None), property):
         setattr(type(config), name, _attribute(name))
+
+
+def _text_that_means(text: str, meaning: _Meaning) -> str:
+    if (text, meaning) not in _texts:
+        _meanings.append((_texts.setdefault((text, meaning), text.encode().decode()), meaning))
+    return _texts[text, meaning]
+
+
+def _show_what_was_saved(call: Call) -> Plan | None:
+    """The model may have been cast before it was saved, and then the earlier dtype is not that of the checkpoint."""
+    fields = getattr(config := call.kwargs.get("config"), "__dict__", {})
+    name = _field_of(fields)
+    if not (meaning := _meaning_of(text := fields.get(name, ""))):
+        return None
+    saved = _Meaning(getattr(torch, text), True)
+    if not _LOADER_READS_TEXT and meaning.dtype is saved.dtype:
+        return None
+    config = copy.copy(config)
+    vars(config)[name] = text.encode().decode() if _LOADER_READS_TEXT else _text_that_means(text, saved)
+    return Plan(call=call._replace(kwargs={**call.kwargs, "config": config}))
+
+
+def _field_of(fields: dict[str, Any]) -> str:
+    """From 4.56 torch_dtype is a property that logs a deprecation."""
+    return "torch_dtype" if "torch_dtype" in fields else "dtype"
 
 
 def _meaning_of(value: Any) -> _Meaning | None:
@@ -94,8 +125,10 @@ def _announce(dtype: torch.dtype) -> bool:
 
 @dynamo.runs_when_traced
 def _read_by_the_config_itself() -> bool:
-    """It walks over all its attributes to validate, print or save itself, and the text is right for that."""
+    """A config is walked over to be validated, printed, compared, copied or saved. The text is right for that."""
     frame: FrameType | None = sys._getframe(2)
     while frame is not None and frame.f_code.co_name in ("__getattribute__", "torch_dtype"):
         frame = frame.f_back
-    return frame is not None and str(frame.f_globals.get("__name__")).endswith(".configuration_utils")
+    if frame is None or frame.f_code.co_name in ("__eq__", "__ne__", "__hash__", "__repr__"):
+        return frame is not None
+    return bool(_WALKS_OVER_ATTRIBUTES.fullmatch(str(frame.f_globals.get("__name__"))))

@@ -1,4 +1,5 @@
 import json
+import re
 import textwrap
 
 import pytest
@@ -34,6 +35,17 @@ def test_list_says_why(sandbox):
     for name in "toy", "toy.dist-info":
         (sandbox.folder / name).rename(sandbox.folder / f"gone-{name}")
     assert listed(sandbox)["toy_halved"]["reason"] == "toy is not installed"
+
+
+@pytest.mark.parametrize(("version", "state"), [("1.0", "active"), ("1.2", "active"), ("1.4", "unaffected")])
+def test_a_patch_is_unaffected_where_none_of_its_parts_applies(sandbox, version, state):
+    path = sandbox.folder / "dtype_autofix/patches/toy_halved/__init__.py"
+    path.write_text(
+        path.read_text().replace('"never."),', '"never."), parts={"a": {"toy": "<1.2"}, "b": {"toy": "<1.4"}}')
+    )
+    sandbox.release(version)
+    assert listed(sandbox)["toy_halved"]["state"] == state
+    assert ("Not needed here: a." in sandbox.cli("list").stdout) == (version == "1.2")
 
 
 @pytest.mark.parametrize(
@@ -128,6 +140,9 @@ def test_every_folder_keeps_the_contract(advice):
     sections = ["Symptom", "Cause", *(["Repair"] if patch else []), "Left alone", "Fix by hand"]
     assert headings == [f"# {advice.id}", *(f"## {section}" for section in sections)]
     assert f"{advice.id}/README.md" in (ROOT / ("README.md" if patch else "docs/advice.md")).read_text()
+    assert not re.search(r"(?<!\\)[*+]|,}", " ".join([*advice.errors, *advice.shared_errors])), (
+        "an unbounded repetition"
+    )
     if patch:
         assert (advice.folder / "reproduce.py").is_file() and patch.tested.keys() == patch.affected.keys()
         assert patch.id.partition("_")[0] == patch.targets[0].partition(".")[0]

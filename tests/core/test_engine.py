@@ -39,9 +39,38 @@ def test_a_process_without_a_fault_prints_nothing(sandbox):
     assert status(done)["state"] == "waiting" and done.stderr == ""
 
 
-def test_a_quiet_root_logger_does_not_hide_a_repair(sandbox):
-    done = sandbox.run("import logging; logging.basicConfig(level='ERROR'); " + ASK, RANK=3)
-    assert "on rank 3" in done.stderr
+@pytest.mark.parametrize(
+    "quietening",
+    [
+        "logging.basicConfig(level='ERROR')",
+        "logging.disable(logging.CRITICAL)",
+        "logging.basicConfig(); logging.disable(logging.WARNING)",
+        "logging.basicConfig(); logging.root.handlers[0].setLevel('ERROR')",
+        "logging.root.addHandler(logging.NullHandler())",
+        "logging.config.dictConfig({'version': 1})",
+        "logging.lastResort = None",
+    ],
+)
+def test_quietening_other_loggers_does_not_hide_a_repair(sandbox, quietening):
+    done = sandbox.run(f"import logging.config; {ASK}; {quietening}\n{ASK}", RANK=3)
+    assert done.stderr.count("on rank 3") == 2
+
+
+@pytest.mark.parametrize(
+    ("setting", "routed"),
+    [
+        ("logger.setLevel('ERROR')", 0),
+        ("logger.disabled = True", 0),
+        ("logger.addFilter(lambda record: False)", 0),
+        ("logger.addHandler(logging.NullHandler())", 0),
+        ("logger.addHandler(logging.StreamHandler(sys.stdout))", 1),
+        ("logging.basicConfig(stream=sys.stdout)", 1),
+    ],
+)
+def test_the_packages_own_logger_routes_and_quietens(sandbox, setting, routed):
+    code = f"import logging, sys; logger = logging.getLogger('dtype_autofix'); logging.disable(); {setting}; {ASK}"
+    done = sandbox.run(code)
+    assert (done.stderr, done.stdout.count("toy_halved")) == ("", routed)
 
 
 @pytest.mark.parametrize("value", ["off", " OFF ", "0", "False", "no"])

@@ -11,7 +11,8 @@ import torch
 from dtype_autofix.patches.torch_sdpa_mask import hidden_rows, kernels
 from test_attention import KEEP, PADDED, additive, attend, operands
 
-from dtype_autofix.intercept import calls, rules, tracing
+from dtype_autofix.core import gates
+from dtype_autofix.intercept import calls, rules
 from dtype_autofix.numerics import attention, values
 from helpers import needs
 
@@ -25,14 +26,14 @@ def handed(monkeypatch):
     masks = []
     (spy,) = rules.before(torch, attention.TABLE, lambda call: masks.append(call.get("attn_mask")))
 
-    def hand(mask, dtype=torch.bfloat16, kernel=CUDNN, release=(2, 11), is_faulty=True):
+    def hand(mask, dtype=torch.bfloat16, kernel=CUDNN, release="2.11", is_faulty=True):
         qkv = operands(dtype, len(mask))
         with monkeypatch.context() as stand_in:
             stand_in.setattr(torch.Tensor, "is_cuda", True)
             stand_in.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
             stand_in.setattr(kernels, "chosen", lambda call, dtype: kernel)
             stand_in.setattr(hidden_rows, "has_the_faulty_kernel", lambda device: is_faulty)
-            stand_in.setattr(tracing, "RELEASE", release)
+            stand_in.setattr(gates, "installed_version", lambda library: release)
             attend(*qkv, mask)
         return masks[-1]
 
@@ -60,10 +61,10 @@ def test_float16s_minimum_becomes_infinity_in_hidden_rows_only(handed):
         (additive(PADDED, torch.bfloat16), {}),
         (PADDED, {"kernel": "EFFICIENT_ATTENTION"}),
         (PADDED, {"kernel": "MATH"}),
-        (PADDED, {"release": (2, 12)}),
+        (PADDED, {"release": "2.12"}),
         (additive(PADDED, torch.float16), {"dtype": torch.float16, "is_faulty": False}),
         (torch.ones(64, 64), {"kernel": "MATH"}),
-        (torch.ones(64, 64), {"release": (2, 14)}),
+        (torch.ones(64, 64), {"release": "2.14"}),
     ],
 )
 def test_a_safe_mask_is_untouched(handed, mask, setting, notices):
@@ -79,7 +80,7 @@ def test_a_mask_that_changes_in_place_is_looked_at_again(handed):
 
 def test_a_float32_mask_is_cast_for_cudnn(handed):
     mask = torch.randn(64, 64)
-    assert torch.equal(handed(mask, release=(2, 13)), mask.bfloat16())
+    assert torch.equal(handed(mask, release="2.13"), mask.bfloat16())
 
 
 @pytest.mark.parametrize("mask", [PADDED.long(), additive(PADDED, torch.float32)])

@@ -1,3 +1,7 @@
+import copy
+import gc
+import weakref
+
 import pytest
 import torch
 from dtype_autofix.patches.torch_fp16_epsilon import fix as epsilon_warning
@@ -53,6 +57,99 @@ def test_a_resumed_run_keeps_moments_that_float16_cannot_hold():
     scaler.scale(model(X.half()).float().mean()).backward()
     scaler.unscale_(optimizer)
     assert torch.equal(optimizer.state[model[0].weight]["exp_avg_sq"], torch.full((4, 4), 1e-10))
+
+
+def unscale(model):
+    optimizer, scaler = torch.optim.Adam(model.parameters()), torch.amp.GradScaler("cpu", init_scale=1.0)
+    scaler.scale(sum(weight.float().sum() for weight in model.parameters())).backward()
+    scaler.unscale_(optimizer)
+
+
+def test_tensors_that_share_memory_go_on_sharing_it():
+    model = nn.Sequential(nn.Linear(4, 2), nn.Linear(2, 4), nn.Linear(4, 1)).half()
+    model[1].weight.data = model[0].weight.data.t()
+    model[2].weight = nn.Parameter(model[0].weight.data[1:], requires_grad=False)
+    alias, array, before = model.state_dict()["0.weight"], model[0].weight.detach().numpy(), model[0].weight.tolist()
+    unscale(model)
+    assert model[0].weight.tolist() == before and array.tolist() == before
+    model[0].weight.data.add_(1e-6)
+    for view in model[1].weight.t(), torch.cat([alias[:1], model[2].weight]), alias:
+        assert view.dtype is torch.float32 and torch.equal(view, model[0].weight)
+
+
+def test_a_view_that_cannot_follow_keeps_the_error_and_nothing_changes(notices):
+    model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2)).half()
+    model[1].transposed = model[1].weight.t()
+    with pytest.raises(ValueError, match="unscale FP16") as caught:
+        unscale(model)
+    assert "Linear.transposed" in caught.value.__notes__[0] and not notices
+    assert {each.dtype for weight in model.parameters() for each in (weight, weight.grad)} == {torch.float16}
+
+
+@pytest.mark.parametrize("normalize", [nn.utils.parametrizations.spectral_norm, nn.utils.spectral_norm])
+def test_buffers_that_are_computed_with_the_weights_follow(normalize):
+    def trained(dtype):
+        model, _ = build(torch.float32)
+        normalize(model[0])
+        train(model.half().to(dtype), torch.optim.SGD(model.parameters(), lr=1e-2), 3)
+        return model.state_dict()
+
+    torch.testing.assert_close(trained(torch.float16), trained(torch.float32), rtol=0, atol=2e-3)
+
+
+def test_a_freeze_survives_and_hides_no_module():
+    model, _ = build(torch.float16)
+    gc.freeze()
+    try:
+        unscale(model)
+        assert not any(each is model for each in gc.get_objects()) and model[1].running_mean.dtype is torch.float32
+    finally:
+        gc.unfreeze()
+
+
+def test_the_replaced_tensors_are_freed():
+    from torch.multiprocessing.reductions import StorageWeakRef
+
+    model, _ = build(torch.float16)
+    storages = [StorageWeakRef(tensor.untyped_storage()) for tensor in (model[0].weight, model[1].running_mean)]
+    unscale(model)
+    assert all(storage.expired() for storage in storages)
+
+
+@pytest.mark.parametrize("take_copy", [copy.deepcopy, lambda model: [w.clone() for w in model.parameters()], repr])
+def test_the_notice_tells_of_an_earlier_copy(take_copy, notices):
+    model = nn.Linear(13, 11).half()
+    earlier = take_copy(model)
+    unscale(model)
+    assert ("EMA, stays float16" in notices[0]) != isinstance(earlier, str)
+
+
+def test_too_little_memory_keeps_the_error_and_changes_nothing(monkeypatch):
+    model, _ = build(torch.float16)
+    widen = torch.Tensor.float
+
+    def stand_in(tensor):
+        """For a GPU that has room for all but the last layer's gradient."""
+        if tensor is model[3].weight.grad:
+            raise torch.cuda.OutOfMemoryError
+        return widen(tensor)
+
+    monkeypatch.setattr(torch.Tensor, "float", stand_in)
+    with pytest.raises(ValueError, match="unscale FP16") as caught:
+        unscale(model)
+    assert "no memory" in caught.value.__notes__[0] and {w.dtype for w in model.parameters()} == {torch.float16}
+
+
+def test_loaded_moments_are_let_go_after_the_first_step():
+    model, optimizer = build(torch.float32)
+    train(model, optimizer, 1)
+    state, weights = copy.deepcopy(optimizer.state_dict()), build(torch.float16)[0].parameters()
+    moment, optimizer = weakref.ref(state["state"][0]["exp_avg"]), torch.optim.AdamW(weights)
+    optimizer.load_state_dict(state)
+    del state
+    assert moment() is not None
+    optimizer.step()
+    assert moment() is None
 
 
 def test_flattened_weights_keep_the_error():

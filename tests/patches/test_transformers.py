@@ -1,4 +1,5 @@
 import copy
+import dataclasses
 import inspect
 import json
 
@@ -52,6 +53,22 @@ class TestSaving:
         model.save_pretrained(tmp_path)
         assert getattr(model.config, NAME) is getattr(copy.deepcopy(model).config, NAME) is torch.bfloat16
         assert len(notices) == 1
+
+    def test_copying_and_comparing_are_no_fault(self, model, tmp_path, notices):
+        model.save_pretrained(tmp_path)
+        as_saved = copy.copy(model.config)
+        setattr(as_saved, NAME, "float32")
+        assert copy.deepcopy(model.config) == model.config == as_saved and repr(as_saved) == repr(model.config)
+        if dataclasses.is_dataclass(model.config):
+            assert dataclasses.asdict(model.config) == dataclasses.asdict(as_saved)
+        assert not notices
+
+    def test_a_model_that_was_cast_comes_back_as_it_was_saved(self, checkpoint, tmp_path, notices):
+        model = AutoModelForCausalLM.from_pretrained(checkpoint).bfloat16()
+        model.save_pretrained(tmp_path)
+        loaded = AutoModelForCausalLM.from_pretrained(tmp_path, config=model.config, **{NAME: "auto"})
+        assert bool(notices) == has("transformers", "<5")  # Those releases fail on the text.
+        assert loaded.dtype is getattr(loaded.config, NAME) is torch.bfloat16
 
     def test_a_config_without_a_dtype_follows_the_weights(self, tmp_path):
         model = toy_llama()
@@ -149,6 +166,22 @@ class TestNames:
         path = checkpoint / "config.json"
         path.write_text(path.read_text().replace('"torch_dtype"', '"dtype"'))
         assert AutoModelForCausalLM.from_pretrained(checkpoint, dtype=torch.bfloat16).dtype is torch.bfloat16
+
+    @needs("transformers", "<4.56")
+    def test_torch_takes_the_name_that_a_newer_release_saved(self, checkpoint, notices):
+        path = checkpoint / "config.json"
+        path.write_text(path.read_text().replace('"torch_dtype": "float32"', '"dtype": "bfloat16"'))
+        with torch.device("meta"):  # This makes torch list its factories, before they are wrapped.
+            torch.empty(1)
+        name = transformers.AutoConfig.from_pretrained(checkpoint).dtype
+        assert name == "bfloat16" and not notices
+        with torch.device("meta"):
+            on_meta = torch.nn.Linear(1, 1, dtype=name).weight
+        made = [torch.ones(1).to(name), torch.nn.Linear(1, 1).to(name).weight, torch.tensor([1], dtype=name), on_meta]
+        torch.set_default_dtype(name)
+        assert {tensor.dtype for tensor in [*made, torch.ones(1)]} == {torch.bfloat16} and on_meta.is_meta and notices
+        with pytest.raises(RuntimeError, match="device"):
+            torch.ones(1).to("int8")
 
     def test_an_unknown_name_keeps_the_error(self, checkpoint):
         with pytest.raises((ValueError, AttributeError), match=r"dtype|bf16|is_floating_point"):

@@ -18,6 +18,7 @@ import torch
 import torch._dynamo
 from observing import compiled, digest
 from torch.utils._pytree import tree_flatten, tree_map
+from transformers import LlamaConfig
 
 
 def calls_that_torchs_samples_lack():
@@ -26,6 +27,11 @@ def calls_that_torchs_samples_lack():
     x.clone()[index] = x
     x.clone().fill_(2)
     x @ x
+    x.new_tensor([1])
+    torch.tensor([1]), torch.as_tensor([1]), torch.rand(1), torch.rand_like(x)
+    torch.conv3d(*[x.view(1, 1, 1, 2, 2)] * 2)
+    torch.set_default_dtype(torch.float32)
+    torch.nn.Linear(2, 2).to(torch.float32)
 
 
 def run_torchs_samples():
@@ -155,8 +161,9 @@ def use(file):
                 results[f"{path}: {name}"] = digest((each_use(function, call, tensors), tensors))
             except Exception:
                 results[f"{path}: {name}"] = "raises"
-    print(json.dumps(results))
+    print(json.dumps(results, default=str))
 
 
 warnings.simplefilter("ignore")
+LlamaConfig.from_dict({"dtype": "float32"})  # On an old transformers, this makes the package wrap torch's factories.
 {"collect": collect, "use": use}[sys.argv[1]](Path(sys.argv[2]))

@@ -116,6 +116,25 @@ def check_refusals():
         assert advice in caught.value.__notes__[0]
 
 
+def check_ranks_on_meta(rank):
+    """With cpu_ram_efficient_loading, only rank 0 has the values, and the others get them from it."""
+
+    def materialize(module):
+        for name, weight in module._parameters.items():
+            if weight is not None and weight.is_meta:
+                module._parameters[name] = torch.nn.Parameter(torch.zeros(weight.shape, dtype=weight.dtype), False)
+
+    for storage, precision in (torch.uint8, None), (torch.float32, MixedPrecision(param_dtype=BF16)):
+        layer = bnb.nn.Linear4bit(64, 64, bias=False, quant_storage=storage).to("cpu")
+        if rank:
+            layer.weight = bnb.nn.Params4bit(layer.weight.data.to("meta"), False, **vars(layer.weight))
+        model = torch.nn.Sequential(layer, torch.nn.LayerNorm(64)).requires_grad_(False)
+        model = FSDP(model, device_id=CPU, mixed_precision=precision, param_init_fn=materialize)
+        units = [(unit._flat_param.dtype, unit._flat_param.numel()) for unit in FSDP.fsdp_modules(model)]
+        torch.distributed.all_gather_object(by_rank := [None, None], units)
+        assert by_rank[0] == by_rank[1] and len(units) == (2 if precision else 1)
+
+
 def check_upcasts(folder):
     def sharing_a_flat_parameter():
         return with_lora(quantized(folder, bnb_4bit_quant_storage=BF16), float32=False)
@@ -153,6 +172,7 @@ def work(rank, folders):
         check_resuming(folder, original_params)
         check_mixed_precision(folder, original_params)
     check_refusals()
+    check_ranks_on_meta(rank)
     check_upcasts(folders[0])
 
 

@@ -44,6 +44,45 @@ def train(factors, stage=2, offload=False, bf16=True, accumulation=1, clipping=1
     return (masters, state, schedule.get_last_lr(), engine(x).detach()), engine.skipped_steps
 
 
+class Branching(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.trunk, self.optional = torch.nn.Linear(8, 8), torch.nn.Linear(8, 8)
+
+    def forward(self, x, uses_optional=True):
+        return (self.optional(self.trunk(x)) if uses_optional else self.trunk(x)).float().square().mean()
+
+
+def engine_for_branching(zero, **config):
+    torch.manual_seed(0)
+    model = Branching()
+    zero = {**zero, "reduce_bucket_size": 1000, "stage3_param_persistence_threshold": 0}
+    zero["stage3_prefetch_bucket_size"] = 0  # Old releases fail on a layer that they fetched and that was not used.
+    config.update(train_micro_batch_size_per_gpu=4, zero_force_ds_cpu_optimizer=False, zero_optimization=zero)
+    return deepspeed.initialize(model=model, optimizer=torch.optim.AdamW(model.parameters()), config=config)[0]
+
+
+def check_a_layer_that_the_next_batch_does_not_use(stage, offload, accumulation):
+    zero = {"stage": stage, "offload_optimizer": {"device": "cpu"}} if offload else {"stage": stage}
+    engine, x = engine_for_branching(zero, gradient_accumulation_steps=accumulation), torch.randn(4, 8)
+    for factor, first_batch_uses_optional in (math.nan, True), (1.0, False), (1.0, True):
+        for batch in range(accumulation):
+            engine.backward(engine(x, first_batch_uses_optional or batch > 0) * factor)
+            engine.step()
+    assert engine(x).isfinite() and engine.skipped_steps == 1, (stage, offload, accumulation)
+
+
+def check_deepspeeds_own_scaler(stage):
+    """Its first scale overflows on purpose, and it has to see that to back off."""
+    engine = engine_for_branching({"stage": stage}, torch_autocast={"enabled": True, "dtype": "float16"})
+    x, scaler = 30 * torch.randn(4, 8), engine.optimizer.torch_autocast_gradscaler
+    notices.clear()
+    for _ in range(3):
+        engine.backward(engine(x))
+        engine.step()
+    assert scaler.get_scale() == 2**13 and not notices
+
+
 def collectives(*args, **options):
     with mock.patch.object(torch.distributed, "all_reduce", wraps=torch.distributed.all_reduce) as counter:
         train(*args, **options)
@@ -62,6 +101,11 @@ def work(rank):
         got, skipped = train([on_one_rank(math.nan), 1.0, on_one_rank(math.inf), math.nan, 1.0, 1.0], *setup)
         torch.testing.assert_close(got, want, rtol=0, atol=0, msg=lambda text, setup=setup: f"{setup}: {text}")
         assert skipped == 3, setup
+
+    for setup in itertools.product((2, 3), (False, True), (1, 2)):
+        check_a_layer_that_the_next_batch_does_not_use(*setup)
+    for stage in (2, 3) if (deepspeed.__version_minor__, deepspeed.__version_patch__) >= (17, 2) else ():
+        check_deepspeeds_own_scaler(stage)
 
     notices.clear()
     train([math.nan, 1.0, math.nan], bf16=False)

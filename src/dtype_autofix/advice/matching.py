@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import collections
 import re
 from collections.abc import Sequence
 
 from dtype_autofix.advice import pages
 from dtype_autofix.core import gates, registry
 
-_COLOUR = r"(?:\x1b|\\x1b|\\033|\^\[|␛)\[[0-9;]*[A-Za-z]"
+_COLOUR = r"(?:\x1b|\\x1b|\\033|\^\[|␛)\[[0-9;]{0,40}[A-Za-z]"
 # As torchrun, srun, mpirun, pdsh and Ray write them.
-_RANK_PREFIX = r"^(?:[ \t]*(?:\[[\w ,]*\d\](?:<std\w+>)?:?|[\w.-]*\d:(?=\s)|\([^()\n]*pid=[^()\n]*\)))+"
+_RANK_PREFIX = (
+    r"^(?:[ \t]{0,20}"
+    r"(?:\[[\w ,]{0,40}\d\](?:<std\w{3}>)?:?|[\w.-]{0,80}\d:(?=\s)|\((?=[^()\n]{0,120}pid=)[^()\n]{0,200}\))){1,8}"
+)
 _BOX_DRAWING = r"[─-╿]"
 _PASSING_ON = r"torch._tensor\.py|dtype_autofix.intercept"
 _FLAGS = re.VERBOSE | re.IGNORECASE
@@ -32,7 +36,7 @@ def find(text: str, frames: Sequence[str] = ()) -> list[registry.Advice]:
         (match, advice, pattern in advice.errors)
         for advice in pages.all_advice().values()
         for pattern in (*advice.errors, *advice.shared_errors)
-        for match in re.finditer(pattern, text, _FLAGS)
+        for match in collections.deque(re.finditer(pattern, text, _FLAGS), maxlen=1)
     ]
     if not matches:
         return []

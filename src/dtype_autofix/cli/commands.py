@@ -5,7 +5,9 @@ from __future__ import annotations
 import argparse
 import dataclasses
 import functools
+import io
 import json
+import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -20,6 +22,8 @@ from dtype_autofix.core import events, gates, registry, settings
 from dtype_autofix.output import notices
 from dtype_autofix.output.text import printable, wrapped
 
+MAX_PASTED_BYTES = 8 * 2**20
+
 
 class UsageError(Exception):
     pass
@@ -30,10 +34,20 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = parser.parse_args(argv)
     for problem in registry.problems():
         notices.warn(problem)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        return args.run(args)
-    except UsageError as error:
+        status = args.run(args)
+        print(end="", flush=True)
+    except BrokenPipeError:  # The reader has had enough, as `head` does. Python would try to flush again at exit.
+        for descriptor in 1, 2:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
+        return int(args.run is _verify)
+    except KeyboardInterrupt:
+        return 130
+    except (UsageError, report.TooLargeError, OSError) as error:
         parser.exit(2, f"{events.PREFIX} {printable(str(error))}\n")
+    return status
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -78,6 +92,7 @@ def _list(args: argparse.Namespace) -> int:
                 "affected": patch.affected,
                 "tested": patch.tested,
                 "newer_than_tested": gates.untested_libraries(patch),
+                "unaffected_parts": [part for part in patch.parts if not gates.part_applies(patch, part)],
             }
         )
     if args.json:
@@ -89,6 +104,8 @@ def _list(args: argparse.Namespace) -> int:
         opted_in = " (opt-in)" if row["opt_in"] and row["state"] != "opt-in" else ""
         print(wrapped(f"{row['id']:<27} {row['state']}{opted_in}: {row['reason']}"))
         print(wrapped(row["summary"], "    "))
+        if row["active"] and row["unaffected_parts"]:
+            print(wrapped(f"Not needed here: {'; '.join(row['unaffected_parts'])}.", "    "))
         for library in row["newer_than_tested"]:
             print(wrapped(f"! {library} is newer than any tested ({row['tested'][library]}): run verify.", "    "))
     print("\nTurn on opt-in patches with DTYPE_AUTOFIX=all or DTYPE_AUTOFIX_ENABLE=ID.")
@@ -96,13 +113,12 @@ def _list(args: argparse.Namespace) -> int:
 
 
 def _explain(args: argparse.Namespace) -> int:
-    if not args.text and sys.stdin.isatty():
-        raise UsageError("give a patch id or an error message, or pipe a traceback in.")
-    text = " ".join(args.text) if args.text not in ([], ["-"]) else sys.stdin.buffer.read().decode(errors="replace")
+    text = " ".join(args.text) if args.text not in ([], ["-"]) else _standard_input(is_asked_for=bool(args.text))
     known, word = pages.all_advice(), text.strip().lower()
     found = [known[word]] if word in known else matching.find(text)
     if not found:
-        why = settings.unknown_id(word, known) if len(word.split()) == 1 else "no known dtype error matches this text."
+        is_an_id = len(word) < 80 and len(word.split()) == 1
+        why = settings.unknown_id(word, known) if is_an_id else "no known dtype error matches this text."
         print(events.PREFIX, why, file=sys.stderr)
         return 1
     advice, *others = found
@@ -115,6 +131,15 @@ def _explain(args: argparse.Namespace) -> int:
     if others:
         print("\n" + wrapped(f"The same message can also mean: {', '.join(other.id for other in others)}"))
     return 0
+
+
+def _standard_input(is_asked_for: bool) -> str:
+    if sys.stdin is None or (sys.stdin.isatty() and not is_asked_for):
+        raise UsageError("give a patch id or an error message, or pipe a traceback in.")
+    pasted = sys.stdin.buffer.read(MAX_PASTED_BYTES + 1)
+    if len(pasted) > MAX_PASTED_BYTES:
+        raise UsageError(f"the text is over {MAX_PASTED_BYTES >> 20} MiB. Pipe in its end, as `tail -n 500` gives it.")
+    return pasted.decode(errors="replace")
 
 
 def _verify(args: argparse.Namespace) -> int:
@@ -148,5 +173,7 @@ def _report(args: argparse.Namespace) -> int:
     merged = report.merge(args.folder)
     for problem in merged.unreadable:
         print(events.PREFIX, "skipped", printable(problem), file=sys.stderr)
+    if others := merged.unreadable_count - len(merged.unreadable):
+        print(events.PREFIX, f"skipped {others:,} more unreadable lines or files", file=sys.stderr)
     print(json.dumps(dataclasses.asdict(merged), indent=2) if args.json else report.table(merged))
     return 0

@@ -1,14 +1,21 @@
-"""Merges the repair logs of any number of processes into the lines to fix by hand."""
+"""Merges the repair logs of any number of processes into the lines to fix by hand. It reads one record at a time."""
 
 from __future__ import annotations
 
 import json
+import reprlib
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from dtype_autofix.output.text import printable, wrapped
+
+MAX_RECORD_BYTES = 64 * 1024
+MAX_LINES_TO_FIX = 20_000
+MAX_DISTINCT_BYTES = 128 * 2**20
+"""Of the records that each add a line, a process, a rank or a pair of dtypes. Only those take memory."""
+MAX_NAMED_UNREADABLE = 20
 
 _READABLE_VERSIONS = (1,)
 _FIELD_TYPES: dict[str, Any] = {
@@ -19,60 +26,115 @@ _FIELD_TYPES: dict[str, Any] = {
 }
 
 
+class TooLargeError(Exception):
+    pass
+
+
 @dataclass
 class Report:
-    lines: list[dict[str, Any]]
-    unreadable: list[str]
+    lines: list[dict[str, Any]] = field(default_factory=list)
+    unreadable: list[str] = field(default_factory=list)
+    """The first few."""
+    unreadable_count: int = 0
+
+    def skip(self, place: object, reason: object) -> None:
+        self.unreadable_count += 1
+        if self.unreadable_count <= MAX_NAMED_UNREADABLE:
+            self.unreadable.append(f"{place}: {reason}")
+
+
+class _Tally:
+    """The records of one patch at one line."""
+
+    def __init__(self, record: dict[str, Any]) -> None:
+        self._fields = {name: record[name] for name in ("file", "line", "patch", "fix_by_hand")}
+        self._dtypes: set[str] = set()
+        self._ranks: set[Any] = set()
+        self._processes: set[tuple[str, int]] = set()
+        self._precision_lost, self._count, self._first_time = False, 0, record["time"]
+
+    def add(self, record: dict[str, Any]) -> bool:
+        """Whether the record had anything new in it."""
+        known = len(self._dtypes) + len(self._ranks) + len(self._processes)
+        self._dtypes.add(f"{record['from']} -> {record['to']}")
+        self._ranks.add(record["rank"])
+        self._processes.add((record["host"], record["pid"]))
+        self._precision_lost |= record["precision_lost"]
+        self._count += record["count"]
+        self._first_time = min(self._first_time, record["time"])
+        return known < len(self._dtypes) + len(self._ranks) + len(self._processes)
+
+    def summary(self) -> dict[str, Any]:
+        return {
+            **self._fields,
+            "dtypes": sorted(self._dtypes),
+            "precision_lost": self._precision_lost,
+            "count": self._count,
+            "ranks": sorted(self._ranks - {None}),
+            "processes": len(self._processes),
+            "first_time": self._first_time,
+        }
 
 
 def merge(folder: Path) -> Report:
-    unreadable: list[str] = []
-    groups: dict[tuple[str, int, str], list[dict[str, Any]]] = {}
+    report, distinct_bytes = Report(), 0
+    tallies: dict[tuple[str, int, str], _Tally] = {}
     for path in sorted(folder.rglob("*.jsonl")):
-        for record in _records(path, unreadable):
-            groups.setdefault((record["file"], record["line"], record["patch"]), []).append(record)
-    return Report([_summary(groups[key]) for key in sorted(groups)], unreadable)
+        for record, size in _records(path, report):
+            key = record["file"], record["line"], record["patch"]
+            if (tallies.get(key) or tallies.setdefault(key, _Tally(record))).add(record):
+                distinct_bytes += size
+                if len(tallies) > MAX_LINES_TO_FIX or distinct_bytes > MAX_DISTINCT_BYTES:
+                    raise TooLargeError(
+                        f"the logs under {folder} name more than {MAX_LINES_TO_FIX:,} lines, or hold more than "
+                        f"{MAX_DISTINCT_BYTES >> 20} MiB of records that differ. Report on one job's folder at a time."
+                    )
+    report.lines = [tallies[key].summary() for key in sorted(tallies)]
+    return report
 
 
-def _records(path: Path, unreadable: list[str]) -> Iterator[dict[str, Any]]:
+def _records(path: Path, report: Report) -> Iterator[tuple[dict[str, Any], int]]:
     try:
-        lines = path.read_bytes().splitlines(keepends=True)
+        if not path.is_file():  # Opening a FIFO would wait for ever.
+            raise OSError(0, "not a regular file")
+        with path.open("rb") as file:
+            for number, line in enumerate(_lines(file), 1):
+                try:
+                    if line.strip():
+                        yield _parse(line), len(line)
+                except ValueError as error:
+                    report.skip(f"{path}:{number}", error)
     except OSError as error:
-        unreadable.append(f"{path}: {error.strerror}")
-        return
-    for number, line in enumerate(lines, 1):
-        try:
-            if line.strip():
-                yield _parse(line)
-        except ValueError as error:
-            unreadable.append(f"{path}:{number}: {error}")
+        report.skip(path, error.strerror)
+
+
+def _lines(file: BinaryIO) -> Iterator[bytes]:
+    """Of a line that is too long, only the beginning."""
+    while line := file.readline(MAX_RECORD_BYTES + 1):
+        yield line
+        while line and not line.endswith(b"\n"):
+            line = file.readline(MAX_RECORD_BYTES)
 
 
 def _parse(line: bytes) -> dict[str, Any]:
+    if len(line) > MAX_RECORD_BYTES:
+        raise ValueError(f"longer than {MAX_RECORD_BYTES >> 10} KiB, so not a repair record")
     try:
         record = json.loads(line)
+    except RecursionError:
+        record = None
     except ValueError:
         raise ValueError("not JSON" if line.endswith(b"\n") else "torn last line") from None
     if not isinstance(record, dict) or "format_version" not in record:
         raise ValueError("not a repair record")
     if record["format_version"] not in _READABLE_VERSIONS:
-        raise ValueError(f"format version {record['format_version']!r} needs a newer dtype-autofix")
+        raise ValueError(f"format version {reprlib.repr(record['format_version'])} needs a newer dtype-autofix")
     for name, kind in _FIELD_TYPES.items():
-        if name not in record or not isinstance(record[name], kind):
+        if not isinstance(record.get(name, ...), kind):
             raise ValueError(f"the field {name!r} is missing or of the wrong type")
+    if not 0 <= record["count"] < 2**63:
+        raise ValueError("the field 'count' is out of range")
     return record
-
-
-def _summary(records: list[dict[str, Any]]) -> dict[str, Any]:
-    return {
-        **{name: records[0][name] for name in ("file", "line", "patch", "fix_by_hand")},
-        "dtypes": sorted({f"{record['from']} -> {record['to']}" for record in records}),
-        "precision_lost": any(record["precision_lost"] for record in records),
-        "count": sum(record["count"] for record in records),
-        "ranks": sorted({record["rank"] for record in records} - {None}),
-        "processes": len({(record["host"], record["pid"]) for record in records}),
-        "first_time": min(record["time"] for record in records),
-    }
 
 
 def table(report: Report) -> str:

@@ -9,7 +9,7 @@ import sys
 import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from dtype_autofix.core import events
 from dtype_autofix.core.registry import Patch
@@ -70,9 +70,8 @@ def run_reproducer(patch: Patch, mode: str) -> Run:
         }
         command = [sys.executable, str(patch.advice.folder / "reproduce.py")]
         try:
-            done = subprocess.run(
-                command, env=environment, cwd=folder, stdout=subprocess.DEVNULL, stderr=stderr, timeout=TIMEOUT_S
-            )
+            streams: Any = {"stdin": subprocess.DEVNULL, "stdout": subprocess.DEVNULL, "stderr": stderr}
+            done = subprocess.run(command, env=environment, cwd=folder, timeout=TIMEOUT_S, **streams)
         except subprocess.TimeoutExpired:
             return Run(False, f"it did not end in {TIMEOUT_S} s")
         stderr.seek(0)

@@ -64,7 +64,14 @@ def version_gate(patch: Patch) -> Gate:
         if not in_range(version, specifier):
             return Gate("unaffected", f"{library} {version} is outside {specifier}")
         found.append(f"{library} {version}")
+    if patch.parts and not any(part_applies(patch, part) for part in patch.parts):
+        return Gate("unaffected", f"none of its repairs is needed with {', '.join(found)}")
     return Gate("active", ", ".join(found))
+
+
+def part_applies(patch: Patch, part: str) -> bool:
+    versions = {library: installed_version(library) for library in patch.parts[part]}
+    return all(version and in_range(version, patch.parts[part][library]) for library, version in versions.items())
 
 
 def gate(patch: Patch, settings: Settings) -> Gate:

@@ -6,7 +6,7 @@ import functools
 import importlib
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +20,10 @@ class Advice:
     module: str
     """`__name__` of the folder that defines it."""
     errors: tuple[str, ...]
-    """Regular expressions for the fault's messages. White space in them is ignored, and so is letter case."""
+    """Regular expressions for the fault's messages. White space in them is ignored, and so is letter case.
+
+    Every repetition in them has an upper bound, so that a search takes time in proportion to the text.
+    """
     meaning: str
     by_hand: str
     left_alone: str
@@ -55,6 +58,8 @@ class Patch:
     advice: Advice
     opt_in: bool = False
     links: tuple[str, ...] = ()
+    parts: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
+    """For a patch whose repairs are needed on different releases: each one's name, and its own `affected`."""
 
     @property
     def id(self) -> str:

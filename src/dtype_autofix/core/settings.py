@@ -44,5 +44,6 @@ def read(patch_ids: Collection[str], environ: Mapping[str, str] = os.environ) ->
 
 
 def unknown_id(name: str, known: Collection[str]) -> str:
+    name = name[:80]
     (nearest,) = difflib.get_close_matches(name, known, n=1, cutoff=0)
     return f"no patch is called {name!r}. Did you mean {nearest}?"

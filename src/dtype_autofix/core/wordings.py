@@ -11,12 +11,12 @@ NOT_FLOAT = rf"(?: {INTEGER} | (?:c10::)? Float8 )"
 def mismatches(first: str, second: str) -> dict[str, str]:
     """The messages that name two dtypes, by the operator that they are typical of."""
     return {
-        "addmm": rf"(?: mat1 | self ) and mat2 must have the same dtype, but got {first} \w*? and {second}",
-        "mm": rf"expected m(?:at)?1 and m(?:at)?2 to have the same dtype, but got: {first} \w*? != {second}",
-        "any": rf"expected scalar type {first} \w*? but found {second}",
+        "addmm": rf"(?: mat1 | self ) and mat2 must have the same dtype, but got {first} \w{{0,60}}? and {second}",
+        "mm": rf"expected m(?:at)?1 and m(?:at)?2 to have the same dtype, but got: {first} \w{{0,60}}? != {second}",
+        "any": rf"expected scalar type {first} \w{{0,60}}? but found {second}",
         "conv": (
             # The same dtype twice is a mismatch of devices.
-            rf"Input type \( (?! torch\.(?:cuda\.)? (\w+) \) and \w+? type \( torch\.(?:cuda\.)? \1 \) )"
+            rf"Input type \( (?! torch\.(?:cuda\.)? (\w{{1,60}}) \) and \w{{1,60}}? type \( torch\.(?:cuda\.)? \1 \) )"
             rf"{first} \) and (?: bias | weight ) type \( {second} \) should be the same"
         ),
     }

@@ -23,6 +23,10 @@ def introduce(wrapper: Function, original: Function) -> None:
     if not _originals:
         _adapt_torch()
     _originals[id(wrapper)] = original
+    # Where a builtin is wrapped late, these may have listed the original already.
+    for name in "torch.overrides", "torch.utils._device", "torch._dynamo.trace_rules", "torch._dynamo.variables.torch":
+        for table in _cached_functions(sys.modules[name]) if name in sys.modules else ():
+            table.cache_clear()
     engine.when_imported("torch.jit._builtins", lambda jit: _register_operator(jit, wrapper, original))
     engine.when_imported("torch._dynamo", lambda dynamo: _allow_in_graph(dynamo, wrapper, original))
 
@@ -32,11 +36,14 @@ def _adapt_torch() -> None:
     for name in "torch.fx.operator_schemas", "torch._dynamo.trace_rules":
         engine.when_imported(name, _count_wrappers_as_builtins)
     engine.when_imported("torch._functorch._aot_autograd.autograd_cache", _keep_cacheable)
-    # After a late install(), these may have listed the originals already.
-    for name in "torch.overrides", "torch.utils._device", "torch._dynamo.trace_rules":
-        for value in list(vars(sys.modules[name]).values()) if name in sys.modules else ():
-            if type(value).__name__ == "_lru_cache_wrapper":
-                value.cache_clear()
+
+
+@functools.cache
+def _cached_functions(module: ModuleType) -> list[Any]:
+    classes = [value for value in vars(module).values() if issubclass(type(value), type)]
+    members = [value for owner in (module, *classes) for value in vars(owner).values()]
+    functions = [value.__func__ if type(value) is staticmethod else value for value in members]
+    return [function for function in functions if type(function).__name__ == "_lru_cache_wrapper"]
 
 
 def _register_operator(jit: ModuleType, wrapper: Function, original: Function) -> None:

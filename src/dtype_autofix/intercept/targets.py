@@ -32,6 +32,8 @@ class Target:
         self._was_inherited = isinstance(owner, type) and name not in vars(owner)
         self._decorate: Any = classmethod if isinstance(vars(owner).get(name), classmethod) else lambda plain: plain
         self.wrapper = self._build(name)
+        if self._was_inherited:  # pickle finds a function by these.
+            self.wrapper.__module__, self.wrapper.__qualname__ = owner.__module__, f"{owner.__qualname__}.{name}"
         dynamo.skip_frames_of(self.wrapper)
         by_wrapper[self.wrapper] = self
 

@@ -1,21 +1,34 @@
-"""Turns an optimizer's half-precision parameters into float32 ones, with all that depends on their dtype."""
+"""Turns an optimizer's half-precision parameters into float32 ones, whole or not at all.
+
+Planning finds all that has to follow the weights, and makes the float32 copies. Committing only swaps them in.
+"""
 
 from __future__ import annotations
 
+import functools
 import gc
 import weakref
-from collections.abc import Collection
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.nn.utils.parametrize import ParametrizationList
 
-from dtype_autofix.core.events import Repair
-from dtype_autofix.intercept.calls import Call, Decline, Plan
-from dtype_autofix.intercept.rules import AddRule, after
+from dtype_autofix.core.events import PREFIX, Repair, dtype_name
+from dtype_autofix.intercept.calls import Decline, Plan
+from dtype_autofix.intercept.guard import DeliberateError
+from dtype_autofix.numerics import casting, loaded_moments
 
-_loaded_state: weakref.WeakKeyDictionary[Any, dict[nn.Parameter, dict[str, Any]]] = weakref.WeakKeyDictionary()
+_FLATTENED = ("_fsdp_flattened", "_is_flat_param", "ds_id", "_hp_mapping", "main_grad")
+_DDP_NAMES = (
+    "_build_params_for_reducer",
+    "_ddp_init_helper",
+    "_build_debug_param_to_name_mapping",
+    "_set_static_graph",
+)
 
 
 def trainable(optimizer: Any, dtypes: Collection[torch.dtype]) -> list[nn.Parameter]:
@@ -23,10 +36,30 @@ def trainable(optimizer: Any, dtypes: Collection[torch.dtype]) -> list[nn.Parame
     return [weight for group in groups for weight in group["params"] if weight.dtype in dtypes and weight.requires_grad]
 
 
+def plan(optimizer: Any, weights: list[nn.Parameter]) -> Plan:
+    _check_that_they_can_be_retyped(optimizer, weights)
+    objects, chosen = _live_objects(weights), set(map(id, weights))
+    modules = [each for each in objects if issubclass(type(each), nn.Module) and "_parameters" in vars(each)]
+    tensors = [each for each in objects if type(each) in (Tensor, nn.Parameter) and _storage_of(each)]
+    storages = {_storage_of(each) for each in (*weights, *_companions(modules, chosen))}
+    retyped = _sharing(storages, tensors, modules)
+    ids = set(map(id, retyped))
+    wrappers = [each for each in modules if _is_ddp_over(each, ids)]
+    optimizers = {optimizer, *(each for each in objects if issubclass(type(each), torch.optim.Optimizer))}
+    try:
+        swaps = _float32_copies(retyped)
+        moments = [entry for each in optimizers for entry in _float32_moments(each, ids)]
+    except torch.cuda.OutOfMemoryError:
+        raise Decline("there is no memory for float32 weights. Train fewer of them, or use bfloat16.") from None
+    replaced = ids | {id(each.grad) for each in retyped} | {id(state[name]) for state, name, _ in moments}
+    detail = _cost(weights) + _remark_on_copies(weights, [each for each in tensors if id(each) not in replaced])
+    repair = Repair("the trainable weights", weights[0].dtype, torch.float32, detail=detail)
+    return Plan([repair], commit=functools.partial(_commit, swaps, moments, wrappers))
+
+
 def _check_that_they_can_be_retyped(optimizer: Any, weights: list[nn.Parameter]) -> None:
-    flattened = ("_fsdp_flattened", "_is_flat_param", "ds_id", "_hp_mapping", "main_grad")
     if getattr(optimizer, "parameters_as_bucket_view", False) or any(
-        type(weight) not in (nn.Parameter, torch.Tensor) or any(hasattr(weight, mark) for mark in flattened)
+        type(weight) not in (nn.Parameter, Tensor) or (not _storage_of(weight) and weight.numel()) or _is_flat(weight)
         for weight in weights
     ):
         raise Decline("the weights are sharded, flattened or quantized. Make them float32 before they are wrapped.")
@@ -34,45 +67,124 @@ def _check_that_they_can_be_retyped(optimizer: Any, weights: list[nn.Parameter])
         raise Decline("Horovod is bound to the weights as they are. Make them float32 before wrapping the optimizer.")
 
 
-def plan(optimizer: Any, weights: list[nn.Parameter]) -> Plan:
-    _check_that_they_can_be_retyped(optimizer, weights)
+def _is_flat(weight: Tensor) -> bool:
+    return any(hasattr(weight, mark) for mark in _FLATTENED)
+
+
+def _live_objects(weights: list[nn.Parameter]) -> list[Any]:
+    """An optimizer has no link to its model, so the model has to be searched for."""
+    gc.collect()  # Otherwise garbage, which differs between ranks, could sway the decision.
+    objects = gc.get_objects()
+    if not set(map(id, weights)) <= set(map(id, objects)):  # gc.freeze() has hidden them.
+        gc.unfreeze()
+        objects = gc.get_objects()
+        gc.freeze()
+    return objects
+
+
+def _storage_of(tensor: Tensor) -> tuple[torch.device, int] | None:
+    try:
+        address = tensor.untyped_storage().data_ptr()
+    except RuntimeError:  # Sparse tensors, and those inside vmap, have none.
+        return None
+    return (tensor.device, address) if address else None
+
+
+def _companions(modules: list[nn.Module], weights: set[int]) -> Iterator[Tensor]:
+    """What is computed with the weights, and so needs their dtype: running statistics, a spectral norm's vectors."""
+    for module in modules:
+        if not weights.isdisjoint(map(id, module._parameters.values())):
+            is_whole = isinstance(module, (ParametrizationList, nn.modules.batchnorm._NormBase))
+            others = [*module.parameters(), *module.buffers()] if is_whole else module.buffers(recurse=False)
+            yield from (each for each in others if casting.is_plain(each) and each.dtype in casting.HALVES)
+
+
+def _sharing(storages: set[Any], tensors: list[Tensor], modules: list[nn.Module]) -> list[Tensor]:
+    """The tensors that are views of the same memory have to go on being so."""
+    sharing = [each for each in tensors if _storage_of(each) in storages]
+    dtypes = {_storage_of(each): each.dtype for each in sharing if each.requires_grad or each.dtype in casting.HALVES}
+    odd = {id(each) for each in sharing if each.grad_fn is not None or each.dtype is not dtypes[_storage_of(each)]}
+    for module in modules:
+        for name, value in {**vars(module), **module._parameters, **module._buffers}.items():
+            if id(value) in odd:
+                raise Decline(
+                    f"{type(module).__name__}.{name} is a view of a weight that could not follow it to float32. "
+                    "Make the weights float32 before it is taken."
+                )
+    return [each for each in sharing if id(each) not in odd]
+
+
+def _is_ddp_over(module: nn.Module, retyped: set[int]) -> bool:
+    if not isinstance(module, DistributedDataParallel) or retyped.isdisjoint(map(id, module.parameters())):
+        return False
+    is_special = getattr(module, "mixed_precision", None) or getattr(module, "_delay_all_reduce_params", None)
+    if is_special or not all(hasattr(module, name) for name in _DDP_NAMES):
+        raise Decline("this DistributedDataParallel cannot be set up anew. Make the weights float32 before wrapping.")
+    return True
+
+
+def _float32_copies(tensors: list[Tensor]) -> list[tuple[Tensor, Tensor, Tensor | None]]:
+    """Each tensor, with its new values and its new gradient."""
+    wide: dict[Any, Tensor] = {}
+    swaps = []
+    for tensor in tensors:
+        if (key := _storage_of(tensor)) not in wide:
+            wide[key] = tensor.new_empty(0).set_(tensor.untyped_storage()).float()
+        values = wide[key].as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+        swaps.append((tensor, values, None if tensor.grad is None else tensor.grad.float()))
+    return swaps
+
+
+def _float32_moments(optimizer: Any, retyped: set[int]) -> Iterator[tuple[dict[str, Any], str, Tensor]]:
+    for weight, state in list(vars(optimizer).get("state", {}).items()):
+        for name, value in state.items() if id(weight) in retyped else ():
+            if isinstance(value, Tensor) and value.dtype in casting.HALVES:
+                yield state, name, loaded_moments.unrounded(optimizer, weight, name, value)
+
+
+def _cost(weights: list[nn.Parameter]) -> str:
     added = sum(weight.numel() for weight in weights) * 2
-    cost = f"{len(weights)} tensors take {_size(added)} more memory, as do their gradients and each optimizer moment"
-    repair = Repair("the trainable weights", weights[0].dtype, torch.float32, detail=cost)
-    return Plan([repair], commit=lambda: _upcast(optimizer, weights))
+    size = f"{added / 2**20:,.1f} MiB" if added >= 2**20 else f"{added / 2**10:.1f} KiB"
+    return f"{len(weights)} tensors take {size} more memory, as do their gradients and each optimizer moment"
 
 
-def _upcast(optimizer: Any, weights: list[nn.Parameter]) -> None:
-    unrounded = _loaded_state.pop(optimizer, {})
-    for weight in weights:
-        gradient, weight.grad = weight.grad, None
-        weight.data = weight.data.float()
-        weight.grad = None if gradient is None else gradient.float()
-        state = optimizer.state.get(weight, {})
-        for name, value in state.items():
-            if isinstance(value, torch.Tensor) and value.is_floating_point() and value.element_size() == 2:
-                state[name] = _unrounded(value, unrounded.get(weight, {}).get(name))
-    _update_owners(set(weights))
+def _remark_on_copies(weights: list[nn.Parameter], others: list[Tensor]) -> str:
+    wanted, found = (Counter((each.shape, each.dtype) for each in tensors) for tensors in (weights, others))
+    if wanted - found:
+        return ""
+    return (
+        f"; a copy of them that was made earlier, such as an EMA, stays {dtype_name(weights[0].dtype)}, where small "
+        "updates round away: call .float() on it"
+    )
 
 
-def _size(count: int) -> str:
-    return f"{count / 2**20:,.1f} MiB" if count >= 2**20 else f"{count / 2**10:.1f} KiB"
+def _commit(swaps: list[Any], moments: list[Any], wrappers: list[DistributedDataParallel]) -> None:
+    earlier = [(tensor, tensor.data, tensor.grad) for tensor, _, _ in swaps]
+    try:
+        _swap(swaps)
+        for wrapper in wrappers:
+            _rebuild_reducer(wrapper)
+    except Exception as error:
+        _swap(earlier)
+        for wrapper in wrappers:
+            wrapper.register_forward_pre_hook(_stop_for(error))
+        raise
+    for state, name, value in moments:
+        state[name] = value
+    for tensor, values, _ in earlier:
+        if type(tensor) is Tensor and not tensor.requires_grad and not _is_resizable(values):
+            weakref.finalize(tensor, id, values)  # A NumPy array points into that memory, and holds only this tensor.
 
 
-def _unrounded(value: torch.Tensor, loaded: torch.Tensor | None) -> torch.Tensor:
-    if loaded is not None and torch.equal(loaded.to(value), value):
-        return loaded.to(value.device, copy=True)
-    return value.float()
+def _is_resizable(tensor: Tensor) -> bool:
+    return getattr(tensor.untyped_storage(), "resizable", bool)()
 
 
-def _update_owners(weights: set[nn.Parameter]) -> None:
-    # An optimizer has no link to its model. Frozen objects are hidden from the search.
-    gc.unfreeze()
-    for module in [item for item in gc.get_objects() if issubclass(type(item), nn.Module)]:
-        if isinstance(module, nn.modules.batchnorm._NormBase) and module._parameters.get("weight") in weights:
-            module.float()  # Its running statistics must match its weights.
-        elif isinstance(module, DistributedDataParallel) and not weights.isdisjoint(module.parameters()):
-            _rebuild_reducer(module)
+def _swap(swaps: list[Any]) -> None:
+    for tensor, values, gradient in swaps:
+        tensor.grad = None
+        tensor.data = values
+        tensor.grad = gradient
 
 
 def _rebuild_reducer(model: DistributedDataParallel) -> None:
@@ -87,25 +199,11 @@ def _rebuild_reducer(model: DistributedDataParallel) -> None:
         torch.distributed._register_comm_hook(model.reducer, state, hook)
 
 
-def keep_loaded_state() -> list[AddRule]:
-    """When a repaired run resumes, torch casts its float32 moments to the still-float16 weights, where they vanish."""
-    return after(torch.optim.Optimizer, "load_state_dict", _keep_moments)
+def _stop_for(error: Exception) -> Callable[..., None]:
+    """Putting the weights back does not bring the hooks back."""
+    message = f"{PREFIX} DistributedDataParallel could not be set up anew, so its ranks would drift apart: {error!r}"
 
+    def stop(*_: Any) -> None:
+        raise DeliberateError(message)
 
-def _keep_moments(call: Call) -> None:
-    optimizer, saved = call.get("self"), call.get("state_dict")
-    weights = (weight for group in optimizer.param_groups for weight in group["params"])
-    numbers = (number for group in saved.get("param_groups", ()) for number in group["params"])
-    _loaded_state[optimizer] = {
-        weight: _float32_moments(saved["state"].get(number, {}), weight)
-        for weight, number in zip(weights, numbers)
-        if weight.dtype is torch.float16
-    }
-
-
-def _float32_moments(state: dict[str, Any], weight: nn.Parameter) -> dict[str, Any]:
-    return {
-        name: value.cpu()
-        for name, value in state.items()
-        if isinstance(value, torch.Tensor) and value.dtype is torch.float32 and value.shape == weight.shape
-    }
+    return stop

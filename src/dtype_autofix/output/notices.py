@@ -8,6 +8,9 @@ import os
 from dtype_autofix.core import callsites, events
 from dtype_autofix.output.text import printable
 
+_NAME = "dtype_autofix"
+_unregistered = logging.Logger(_NAME)
+_unregistered.parent = logging.root
 _met: set[events.Fault] = set()
 _announced: set[tuple[str, callsites.CallSite, bool]] = set()
 
@@ -29,11 +32,20 @@ def _is_news(fault: events.Fault, lossy: bool) -> bool:
 
 
 def warn(message: str) -> None:
-    # Looked up late, so that an earlier logging.config call has not disabled it.
-    logger = logging.getLogger("dtype_autofix")
-    if logger.level == logging.NOTSET:
-        logger.setLevel(logging.WARNING)  # A quiet root logger is meant for chatter, not for repairs.
-    logger.warning("%s %s", events.PREFIX, printable(message))
+    """Only what a program does to the `dtype_autofix` logger itself can quieten this. Its other settings cannot."""
+    # getLogger would register the logger, and a later logging.config call would then disable it.
+    logger = logging.getLogger(_NAME) if _NAME in logging.root.manager.loggerDict else _unregistered
+    if logger.disabled or logger.level > logging.WARNING:
+        return
+    record = logger.makeRecord(_NAME, logging.WARNING, __file__, 0, "%s %s", (events.PREFIX, printable(message)), None)
+    if logger.handlers or not logger.propagate or any(map(_shows_warnings, logging.root.handlers)):
+        logger.handle(record)
+    elif logger.filter(record):
+        logging.StreamHandler().handle(record)
+
+
+def _shows_warnings(handler: logging.Handler) -> bool:
+    return handler.level <= logging.WARNING and not isinstance(handler, logging.NullHandler)
 
 
 def forget() -> None:

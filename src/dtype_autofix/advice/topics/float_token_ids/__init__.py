@@ -5,7 +5,7 @@ ADVICE = Advice(
     errors=(
         r"argument \#1 .indices. to have one of the following scalar types",
         r"tensors used as indices must be long",
-        r"Expected dtype int\d+ [\w/]* for index",
+        r"Expected dtype int\d{1,3} [\w/]{0,60} for index",
         r"one_hot is only applicable to index tensor",
     ),
     meaning=("token ids or indices are floats, often because a whole batch was cast to the model's dtype."),

@@ -6,9 +6,9 @@ ADVICE = Advice(
     errors=(
         rf"Index put requires the source and destination dtypes match, got {INTEGER}",
         rf"expected self and source to have same dtypes but got {INTEGER}",
-        rf"self \( {INTEGER} \) and source \( \w+ \) must have the same scalar type",
+        rf"self \( {INTEGER} \) and source \( \w{{1,60}} \) must have the same scalar type",
         rf"self and source expected to have the same dtype, but got \(self\) {INTEGER}",
-        rf"result type \w+ can.t be cast to the desired output type {INTEGER}",
+        rf"result type \w{{1,60}} can.t be cast to the desired output type {INTEGER}",
     ),
     meaning=("values of another dtype were written into an integer tensor, which cannot hold fractions."),
     by_hand=(

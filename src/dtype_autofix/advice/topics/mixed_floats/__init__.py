@@ -5,10 +5,10 @@ ADVICE = Advice(
     __name__,
     errors=(
         r"input must have the type torch\.",
-        r"RNN input dtype \( [\w.]+ \) does not match",
+        r"RNN input dtype \( [\w.]{1,60} \) does not match",
         r"Input and (?: parameter | hidden ) tensors are not the same dtype",
         rf"{FLOAT} did not match {FLOAT}",
-        rf"expected dtype {FLOAT} for .\w+. but got dtype",
+        rf"expected dtype {FLOAT} for .\w{{1,60}}. but got dtype",
     ),
     shared_errors=(*FLOATS_DIFFER.values(),),
     meaning="an operator got two float dtypes, and needs one.",

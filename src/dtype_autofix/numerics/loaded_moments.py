@@ -1,0 +1,56 @@
+"""Keeps a checkpoint's float32 moments from when it is loaded until the first step.
+
+When a repaired run resumes, torch casts them to the weights, which are still float16, and there they vanish.
+"""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from dtype_autofix.intercept import dispatch, optimizers
+from dtype_autofix.intercept.calls import Call
+from dtype_autofix.intercept.rules import AddRule, after
+
+_loaded: weakref.WeakKeyDictionary[Any, dict[nn.Parameter, dict[str, Tensor]]] = weakref.WeakKeyDictionary()
+
+
+def changes() -> list[AddRule]:
+    return [
+        *after(torch.optim.Optimizer, "load_state_dict", _keep),
+        *optimizers.before_step(dispatch.AFTER, _let_go, when=_loaded.__contains__),
+    ]
+
+
+def unrounded(optimizer: Any, weight: nn.Parameter, name: str, moment: Tensor) -> Tensor:
+    """The moment in float32: as it was in the checkpoint, unless the program has changed it since."""
+    loaded = _loaded.get(optimizer, {}).get(weight, {}).get(name)
+    if loaded is not None and torch.equal(loaded.to(moment), moment):
+        return loaded.to(moment.device, copy=True)
+    return moment.float()
+
+
+def _keep(call: Call) -> None:
+    optimizer, saved = call.get("self"), call.get("state_dict")
+    weights = (weight for group in optimizer.param_groups for weight in group["params"])
+    numbers = (number for group in saved.get("param_groups", ()) for number in group["params"])
+    _loaded[optimizer] = {
+        weight: _float32_moments(saved["state"].get(number, {}), weight)
+        for weight, number in zip(weights, numbers)
+        if weight.dtype is torch.float16
+    }
+
+
+def _float32_moments(state: dict[str, Any], weight: nn.Parameter) -> dict[str, Tensor]:
+    return {
+        name: value.cpu()
+        for name, value in state.items()
+        if isinstance(value, Tensor) and value.dtype is torch.float32 and value.shape == weight.shape
+    }
+
+
+def _let_go(call: Call) -> None:
+    _loaded.pop(call.get("optimizer"), None)

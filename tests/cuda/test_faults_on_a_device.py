@@ -1,0 +1,89 @@
+"""One fault of each patch that acts on tensors, with the program corrected by hand beside it."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from helpers import needs, toy_llama
+
+BF16 = torch.bfloat16
+
+
+def written_into(destination, index, source):
+    destination[index] = source
+    return destination
+
+
+# Each takes a float32 matrix, and a function that is either the cast by hand or nothing.
+FAULTS = {
+    "torch_layer_input": [
+        lambda x, cast: nn.Linear(4, 4).to(x.device, BF16)(cast(x, BF16)),
+        lambda x, cast: nn.Conv1d(4, 4, 1).to(x.device, torch.float16)(cast(x, torch.float16)),
+        lambda x, cast: nn.LayerNorm(4).to(x.device, BF16)(cast(x, BF16)),
+        lambda x, cast: nn.BatchNorm1d(4).to(x.device)(cast(x.double(), torch.float32)),
+    ],
+    "torch_loss_dtypes": [
+        lambda x, cast: F.cross_entropy(x, cast(x.argmax(1).int(), torch.int64)),
+        lambda x, cast: F.cross_entropy(cast(x.to(BF16), torch.float32), x.argmax(1), x[0].abs()),
+        lambda x, cast: F.binary_cross_entropy_with_logits(x, cast((x > 0).long(), torch.float32)),
+    ],
+    "torch_matmul": [lambda x, cast: cast(x.to(BF16), torch.float32) @ x],
+    "torch_index_write": [lambda x, cast: written_into(x.to(BF16), x.argsort()[0], cast(x, BF16))],
+    "torch_mask_arithmetic": [lambda x, cast: x.masked_fill(cast((x > 0).long(), torch.bool), 0)],
+    "torch_fill_overflow": [lambda x, cast: x.half().masked_fill(x > 0, -65504 if cast is torch.Tensor.to else -1e9)],
+    "torch_numpy_bf16": [lambda x, cast: torch.tensor(cast(x.to(BF16), torch.float32).numpy(force=True))],
+}
+
+
+@pytest.mark.parametrize(
+    ("patch", "fault"),
+    [pytest.param(patch, fault, marks=pytest.mark.patch(patch)) for patch in FAULTS for fault in FAULTS[patch]],
+)
+def test_the_repair_is_the_cast_by_hand(patch, fault, device, notices):
+    results = []
+    for cast in torch.Tensor.to, lambda tensor, dtype: tensor:
+        torch.manual_seed(0)
+        results.append(fault(torch.randn(4, 4, device=device), cast))
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+    assert len(notices) == 1 and patch in notices[0]
+
+
+@pytest.mark.cuda
+def test_a_repair_is_captured_in_a_cuda_graph():
+    layer, x = nn.Linear(4, 4, device="cuda").requires_grad_(False), torch.ones(2, 4, device="cuda", dtype=BF16)
+    layer(x)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        output = layer(x)
+    x.mul_(2)
+    graph.replay()
+    assert torch.equal(output, layer(x.float()))
+
+
+@pytest.mark.patch("torch_fp16_master_weights")
+@pytest.mark.parametrize("fused", [False, True])
+def test_float16_weights_under_adam(fused, device):
+    weight = torch.ones(2, dtype=torch.float16, device=device, requires_grad=True)
+    weight.grad = torch.full_like(weight, 1e-4)
+    torch.optim.Adam([weight], fused=fused).step()
+    torch.testing.assert_close(weight.detach().cpu(), torch.full((2,), 0.999))
+
+
+@needs("adapters")
+def test_a_float32_adapter_on_a_half_model(device, notices):
+    import adapters
+
+    adapters.init(model := toy_llama().to(BF16))
+    model.add_adapter("task", adapters.LoRAConfig(init_weights="bert"), set_active=True)
+    ids = torch.randint(64, (2, 8), device=device)
+    got, want = (each.to(device).eval()(ids).logits for each in (model, copy.deepcopy(model).float()))
+    assert (got - want).norm() < 0.02 * want.norm() and notices
+
+
+def test_a_config_is_saved_with_a_value_from_the_device(device, tmp_path, notices):
+    model = toy_llama().to(device, BF16)
+    model.config.temperature_seen = torch.tensor(0.5, device=device)
+    model.save_pretrained(tmp_path)
+    assert type(model.config).from_pretrained(tmp_path).temperature_seen == 0.5 and notices
