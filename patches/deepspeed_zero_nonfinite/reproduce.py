@@ -41,7 +41,8 @@ def train(rows_kept: list[int]) -> torch.Tensor:
     for rows in rows_kept:
         keep = (torch.arange(4) < rows)[:, None]
         engine.backward((engine(x).square() * keep).sum() / keep.sum())
-        engine.step()
+        with torch.no_grad():  # Over gloo, a new torch needs this to gather the weights.
+            engine.step()
     return model.weight.detach()
 
 

@@ -6,7 +6,6 @@ PATCH = Patch(
     tested={"torch": "2.16.0"},
     targets=("torch",),
     fails_with="without overflow",
-    opt_in=True,
     advice=Advice(
         __name__,
         errors=(r"value cannot be converted to type (?: at | c10 ) :: (?: Half | BFloat16 ) without overflow",),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from types import ModuleType
 from typing import Any
@@ -11,25 +12,28 @@ import torch
 from dtype_autofix.core.engine import Change
 from dtype_autofix.core.events import Repair
 from dtype_autofix.intercept.calls import Call, Decline, Plan
-from dtype_autofix.intercept.rules import on_refusal
+from dtype_autofix.intercept.rules import on_refusal, spellings
 from dtype_autofix.numerics import casting, values
 
 # The fill value comes last.
 _FILLS = {
-    **dict.fromkeys(["masked_fill", "Tensor.masked_fill", "Tensor.masked_fill_"], "input mask value"),
-    **dict.fromkeys(["index_fill", "Tensor.index_fill", "Tensor.index_fill_"], "input dim index value"),
-    "Tensor.fill_": "input value",
+    **spellings(torch, "masked_fill", "input mask value"),
+    **spellings(torch, "index_fill scatter", "input dim index value"),
+    **spellings(torch, "fill", "input value"),
+    **spellings(torch, "clamp clip clamp_min", "input min"),
     "Tensor.__setitem__": "input indices value",
     "Tensor.new_full": "input size fill_value",
+    "_C._nn.pad": "input pad mode value",
     "full_like": "input fill_value",
     "full": "size fill_value",
 }
+_CHOICES = {"where": "condition input other", "Tensor.where": "input condition other"}
 
 
 def changes(module: ModuleType) -> list[Change]:
     return [
-        *on_refusal(torch, _FILLS, _saturate_fill),
-        *on_refusal(torch, {"where": "condition input other"}, _saturate_branch),
+        *on_refusal(torch, _FILLS, _saturate_fill, spares_fallbacks=True),
+        *on_refusal(torch, _CHOICES, _saturate_branch, spares_fallbacks=True),
     ]
 
 
@@ -61,4 +65,12 @@ def _saturate(call: Call, name: str, dtype: Any) -> Plan | None:
         return None
     # Not -inf, which makes NaN of a row that is all padding.
     repair = Repair("a fill value below the range, now the minimum", "float", dtype, True)
-    return Plan([repair], call=call.replace(**{name: limits.min}))
+    if not isinstance(call.get(name), (int, float)):
+        return Plan([repair], call=call.replace({name: limits.min}))
+    return Plan([repair], mend={name: functools.partial(_minimum_for, limits.min)})
+
+
+def _minimum_for(minimum: float, value: float) -> float:
+    if not -math.inf < value < minimum:  # The plan was made for an earlier value.
+        raise Decline("the value fits.")
+    return minimum

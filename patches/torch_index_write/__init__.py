@@ -7,7 +7,6 @@ PATCH = Patch(
     tested={"torch": "2.16.0"},
     targets=("torch",),
     fails_with="source and destination dtypes match",
-    opt_in=True,
     advice=Advice(
         __name__,
         errors=(

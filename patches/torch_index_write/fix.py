@@ -8,12 +8,15 @@ import torch
 
 from dtype_autofix.core.engine import Change
 from dtype_autofix.intercept.calls import Call, Decline, Plan
-from dtype_autofix.intercept.rules import on_refusal
+from dtype_autofix.intercept.rules import on_refusal, spellings
 from dtype_autofix.numerics import casting
 
 # The destination comes first and the source last.
 _WRITES = {
     "index_put": "input indices values",
+    "__setitem__": "input indices values",
+    "put": "input index source",
+    "index_reduce": "input dim index source",
     "masked_scatter": "input mask source",
     "index_add": "input dim index source",
     "index_copy": "input dim index source",
@@ -24,8 +27,8 @@ _WRITES = {
 
 
 def changes(module: ModuleType) -> list[Change]:
-    table = {path: names for name, names in _WRITES.items() for path in (name, f"Tensor.{name}", f"Tensor.{name}_")}
-    return [*on_refusal(torch, {**table, "Tensor.__setitem__": "input indices values"}, _cast_source)]
+    table = {path: names for name, names in _WRITES.items() for path in spellings(torch, name)}
+    return [*on_refusal(torch, table, _cast_source, spares_fallbacks=True)]
 
 
 def _cast_source(call: Call) -> Plan | None:

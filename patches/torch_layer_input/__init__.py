@@ -2,7 +2,7 @@ from dtype_autofix.core.registry import Advice, Patch
 from dtype_autofix.core.wordings import FLOATS_DIFFER
 
 PATCH = Patch(
-    summary="Casts a float input to the dtype of its Linear, convolution or norm.",
+    summary="Casts a float input to the dtype of its layer's weights.",
     affected={"torch": ">=2.0"},
     tested={"torch": "2.16.0"},
     targets=("torch",),
@@ -15,14 +15,18 @@ PATCH = Patch(
             FLOATS_DIFFER["conv"],
             FLOATS_DIFFER["norm"],
             FLOATS_DIFFER["any"],
+            r"input must have the type torch\.",
+            r"RNN input dtype \( [\w.]{1,60} \) does not match",
+            r"Input and (?: parameter | hidden ) tensors are not the same dtype",
+            r"prelu: Type promoting not supported",
+            r"All tensors must have the same dtype, got input1",
         ),
         shared_errors=(FLOATS_DIFFER["mm"],),
-        raised_in=r"modules.(linear|conv)\.py | pytorch_utils\.py | in (layer|group|batch|instance|rms)_norm",
+        raised_in=(
+            r"modules.(linear|conv|rnn|transformer)\.py | pytorch_utils\.py | in (layer|group|batch|instance|rms)_norm"
+        ),
         meaning="a layer got an input of another float dtype than its weights.",
         by_hand="cast the input where it enters the model or the layer: x.to(layer.weight.dtype).",
-        left_alone=(
-            "the input is cast only for plain weights whose bias matches them, outside TorchScript, and where it "
-            "stays finite."
-        ),
+        left_alone=("the input is cast only for plain weights, outside TorchScript, and where it stays finite."),
     ),
 )

@@ -8,36 +8,42 @@ from typing import Any
 import torch
 
 from dtype_autofix.core.engine import Change
-from dtype_autofix.intercept import fallbacks, tracing
+from dtype_autofix.intercept import tracing
 from dtype_autofix.intercept.calls import Call, Plan
 from dtype_autofix.intercept.rules import on_refusal
-from dtype_autofix.numerics import casting
+from dtype_autofix.numerics import casting, layers
+
+from . import attention, recurrent
 
 _PRODUCTS = {
-    "nn.functional.linear": "input weight bias",
-    "conv1d": "input weight bias",
-    "conv2d": "input weight bias",
-    "conv3d": "input weight bias",
-    "conv_transpose1d": "input weight bias",
-    "conv_transpose2d": "input weight bias",
-    "conv_transpose3d": "input weight bias",
+    **dict.fromkeys(["nn.functional.linear", "conv1d", "conv2d", "conv3d"], "input weight bias"),
+    **dict.fromkeys(["conv_transpose1d", "conv_transpose2d", "conv_transpose3d"], "input weight bias"),
 }
 _NORMS = {
-    "layer_norm": "input normalized_shape weight bias",
+    **dict.fromkeys(["layer_norm", "native_layer_norm"], "input normalized_shape weight bias"),
+    **dict.fromkeys(["batch_norm", "instance_norm", "native_batch_norm"], "input weight bias running_mean running_var"),
     "group_norm": "input num_groups weight bias",
-    "batch_norm": "input weight bias running_mean running_var",
-    "instance_norm": "input weight bias running_mean running_var",
+    "native_group_norm": "input weight bias",
     "rms_norm": "input normalized_shape weight",
 }
-# GPT-2's Conv1D, in its two homes.
-_CALLERS_OF_ADDMM = ("transformers.pytorch_utils", "transformers.modeling_utils")
+_OTHERS = {
+    **dict.fromkeys(["prelu", "Tensor.prelu"], "input weight"),
+    **dict.fromkeys(["convolution", "conv_tbc"], "input weight bias"),
+    **dict.fromkeys(["_C._nn.fractional_max_pool2d", "_C._nn.fractional_max_pool3d"], "input size output_size weight"),
+    "bilinear": "input1 input2 weight bias",
+    "embedding_bag": "weight indices offsets scale_grad_by_freq mode sparse per_sample_weights",
+}
+_INPUTS = ("input", "input1", "input2", "per_sample_weights")
 
 
 def changes(module: ModuleType) -> list[Change]:
     return [
-        *on_refusal(torch, _PRODUCTS, _cast_input, _product_will_refuse, spares_fallbacks=True),
+        *on_refusal(torch, _PRODUCTS, _cast_inputs, _product_will_refuse, spares_fallbacks=True),
         *on_refusal(torch, _NORMS, _cast_input_of_norm, _norm_will_refuse, spares_fallbacks=True),
-        *on_refusal(torch, {"addmm": "bias input weight"}, _cast_input_of_addmm, _product_will_refuse),
+        *on_refusal(torch, _OTHERS, _cast_inputs, spares_fallbacks=True),
+        *on_refusal(torch, {"addmm": "bias input weight"}, _cast_input_of_conv1d, _product_will_refuse),
+        *attention.changes(),
+        *recurrent.changes(),
     ]
 
 
@@ -50,12 +56,12 @@ def _is_mixed(input: Any, weight: Any) -> bool:
     return casting.is_float(input) and casting.is_float(weight) and input.dtype is not weight.dtype
 
 
-def _cast_input(call: Call) -> Plan | None:
-    input, weight = call.get("input"), _weight_of(call)
-    if not _is_mixed(input, weight):
-        return None
-    repair = casting.repair_of("a layer's input", input.dtype, weight.dtype)
-    return Plan([repair], mend={"input": casting.to(weight.dtype)})
+def _cast_inputs(call: Call, names: tuple[str, ...] = (*_INPUTS, "bias")) -> Plan | None:
+    weight = _weight_of(call)
+    odd = {name: call.get(name).dtype for name in names if _is_mixed(call.get(name), weight)}
+    subjects = {"a layer's bias" if name == "bias" else "a layer's input": dtype for name, dtype in odd.items()}
+    repairs = [casting.repair_of(subject, dtype, weight.dtype) for subject, dtype in subjects.items()]
+    return Plan(repairs, mend=dict.fromkeys(odd, casting.to(weight.dtype))) if odd else None
 
 
 def _product_will_refuse(call: Call) -> bool:
@@ -66,26 +72,20 @@ def _product_will_refuse(call: Call) -> bool:
 def _cast_input_of_norm(call: Call) -> Plan | None:
     input, weight = call.get("input"), _weight_of(call)
     if _is_mixed(input, weight) and input.is_cpu and (input.dtype, weight.dtype) == (torch.bfloat16, torch.float32):
-        return None  # torch takes this mix, so it has refused something else.
-    return _cast_input(call)
+        return _cast_inputs(call, ("bias",))  # torch takes this mix, so it has refused something else.
+    return _cast_inputs(call)
 
 
 def _norm_will_refuse(call: Call) -> bool:
-    input, weight = call.get("input"), _weight_of(call)
-    if not _is_mixed(input, weight) or call.function.__name__ == "rms_norm" or not tracing.keeps_torchs_kernels():
+    name, input, weight = call.function.__name__, call.get("input"), _weight_of(call)
+    if not _is_mixed(input, weight) or name == "rms_norm" or not tracing.keeps_torchs_kernels():
         return False
     if input.dtype in casting.HALVES and weight.dtype is torch.float32:
         return False
+    if name == "instance_norm" and call.get("weight") is None and tracing.RELEASE >= (2, 10):
+        return False  # Later releases cast the running statistics.
     return input.is_cpu or casting.is_sure_to_be_refused(input, weight)  # The CPU's autocast leaves norms alone.
 
 
-def _cast_input_of_addmm(call: Call) -> Plan | None:
-    """Elsewhere addmm is a product like any other. A graph no longer shows the caller, so there the shapes decide."""
-    bias, weight = call.get("bias"), call.get("weight")
-    if call.kwargs or not (casting.is_float(bias) and casting.is_float(weight)):
-        return None
-    caller = fallbacks.calling_frame()
-    is_in_graph = call.tracer == "graph" or caller.f_code.co_filename.startswith("<eval_with_key")
-    if not (is_in_graph or caller.f_globals.get("__name__") in _CALLERS_OF_ADDMM):
-        return None
-    return _cast_input(call) if bias.dim() == 1 and bias.dtype is weight.dtype else None
+def _cast_input_of_conv1d(call: Call) -> Plan | None:
+    return _cast_inputs(call) if layers.is_conv1d(call) else None

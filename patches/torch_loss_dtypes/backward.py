@@ -1,4 +1,4 @@
-"""Losses that take mixed dtypes in forward, and refuse them in backward.
+"""Losses that take their dtypes in forward, and refuse them in backward.
 
 A program that never calls backward meets no fault. So the loss keeps its value and dtype, only its gradient comes from
 the operands in one dtype, and the repair is announced when that gradient is computed.
@@ -21,14 +21,19 @@ from dtype_autofix.numerics import casting
 
 from . import PATCH
 
-_FIXED_IN = {"_C._nn.mse_loss": (2, 12), "_C._nn.huber_loss": (2, 16)}
+_MIXED_UNTIL = {"_C._nn.mse_loss": (2, 12), "_C._nn.huber_loss": (2, 16)}
+_NO_FLOAT16_UNTIL = {"_C._nn.mse_loss": (2, 6), "_C._nn.smooth_l1_loss": (2, 10)}
 
 
 def changes() -> list[Change]:
-    affected = {path: "input target" for path, release in _FIXED_IN.items() if release > tracing.RELEASE}
+    mixed, float16 = (
+        {path: "input target" for path, release in until.items() if release > tracing.RELEASE}
+        for until in (_MIXED_UNTIL, _NO_FLOAT16_UNTIL)
+    )
     return [
-        *after(torch, affected, _give_a_gradient, when=_are_mixed),
-        *after(torch, {"_C._nn.soft_margin_loss": "input target"}, _give_a_gradient, when=_has_bool_target),
+        *after(torch, mixed, _mend_mixed, when=_are_mixed),
+        *after(torch, float16, _mend_float16, when=_is_float16_on_the_cpu),
+        *after(torch, {"_C._nn.soft_margin_loss": "input target"}, _mend_mixed, when=_has_bool_target),
     ]
 
 
@@ -45,19 +50,33 @@ def _has_bool_target(input: Any = None, target: Any = None, *_: Any, **__: Any) 
     return _are_mixed(input, target) and target.dtype is torch.bool
 
 
+def _is_float16_on_the_cpu(input: Any = None, *_: Any, **__: Any) -> bool:
+    return isinstance(input, Tensor) and input.dtype is torch.float16 and input.is_cpu
+
+
+def _mend_mixed(call: Call) -> Plan | None:
+    return _give_a_gradient(call) if casting.is_sure_to_be_refused(call.get("input"), call.get("target")) else None
+
+
+def _mend_float16(call: Call) -> Plan | None:
+    return _give_a_gradient(call) if call.outcome.dtype is call.get("target").dtype is torch.float16 else None
+
+
 def _give_a_gradient(call: Call) -> Plan | None:
     input, target, loss = call.get("input"), call.get("target"), call.outcome
     if not (casting.is_float(input) and casting.is_plain(target) and loss.requires_grad):
         return None
-    if not (casting.is_sure_to_be_refused(input, target) and tracing.keeps_torchs_kernels()):
+    if not tracing.keeps_torchs_kernels():
         return None
     dtype = torch.promote_types(torch.promote_types(input.dtype, target.dtype), torch.float32)
     mended = call.replace(input=input.to(dtype), target=target.to(dtype)).run().to(loss.dtype, copy=True)
     mended.detach().copy_(loss.detach())
     name, odd = ("input", input) if target.dtype is dtype else ("target", target)
     repair = Repair(f"a loss's {name}", odd.dtype, dtype, casting.rounds_integers(odd, dtype))
-    if call.tracer and tracing.compiler_backend() is None:  # The graph will be run without this package's hook.
+    if (
+        call.tracer in ("graph", "jit") and tracing.compiler_backend() is None
+    ):  # The graph will be run without this package's hook.
         return Plan([repair], finish=lambda _: mended)
     site = callsites.innermost()
-    mended.register_hook(lambda _: guard.announce(PATCH.id, repair, site))
+    mended.register_hook(torch.utils.hooks.unserializable_hook(lambda _: guard.announce(PATCH.id, repair, site)))
     return Plan(finish=lambda _: mended)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from types import ModuleType
 
 import torch
@@ -18,8 +17,8 @@ from dtype_autofix.numerics import casting
 from . import backward, targets
 
 _LOSSES = {
-    "_C._nn.cross_entropy_loss": "input target weight",
-    "_C._nn.nll_loss_nd": "input target weight",
+    "_C._nn.cross_entropy_loss": "input target weight reduction ignore_index",
+    "_C._nn.nll_loss_nd": "input target weight reduction ignore_index",
     "_C._nn.multi_margin_loss": "input target p margin weight",
     "_C._nn.binary_cross_entropy": "input target weight",
     "binary_cross_entropy_with_logits": "input target weight pos_weight",
@@ -28,6 +27,7 @@ _LOSSES = {
     "_C._nn.smooth_l1_loss": "input target",
     "_C._nn.huber_loss": "input target",
     "_C._nn.soft_margin_loss": "input target",
+    "_C._nn.multilabel_margin_loss": "input target",
     "kl_div": "input target reduction",
 }
 _OPERANDS = ("input", "target", "weight", "pos_weight")
@@ -39,7 +39,8 @@ def changes(module: ModuleType) -> list[Change]:
         # Only as much is cast as a person would cast: where mended integers are enough, half logits stay half.
         *on_refusal(torch, _LOSSES, _mend_floats, _floats_will_be_refused),
         *on_refusal(torch, _LOSSES, _mend_integers, _integers_will_be_refused),
-        *on_refusal(torch, {"Tensor.__rsub__": "target one"}, _mend_multi_label_target),
+        # This one has no builtin, and its `1 - target` refuses bool.
+        *on_refusal(torch.nn.functional, "multilabel_soft_margin_loss", _mend_multi_label_target),
         *backward.changes(),
     ]
 
@@ -76,16 +77,16 @@ def _mend_floats(call: Call) -> Plan | None:
 def _mend_integers(call: Call) -> Plan | None:
     repairs, mended = [], {}
     for name, operand in _operands(call).items():
-        if operand.dtype not in (*casting.INTEGERS, torch.bool):
+        if operand.dtype not in (*casting.IDS, torch.bool):
             continue
         if name == "target" and targets.are_class_ids(call):
-            dtype, lossy = torch.int64, False
+            dtype, value = torch.int64, targets.class_ids(call)
         else:
-            dtype, checked = _real_dtype(call), targets.checked(call) if name == "target" else None
-            operand, lossy = (operand, casting.rounds_integers(operand, dtype)) if checked is None else (checked, False)
+            dtype, value = _real_dtype(call), targets.checked(call) if name == "target" else None
         if operand.dtype is not dtype:
+            lossy = value is None and casting.rounds_integers(operand, dtype)
             repairs.append(Repair(f"a loss's {name}", operand.dtype, dtype, lossy))
-            mended[name] = operand.to(dtype)
+            mended[name] = (operand if value is None else value).to(dtype)
     return Plan(repairs, call=call.replace(**mended)) if mended else None
 
 
@@ -104,7 +105,7 @@ def _integers_will_be_refused(call: Call) -> bool:
     loss, target, weight = call.function.__name__, call.get("target"), call.get("weight")
     if not targets.are_class_ids(call):
         return not target.is_floating_point() if loss in _NEED_FLOAT_TARGETS else (loss, target.dtype) == _BOOL_L1
-    takes_bytes = target.dim() < 2 and loss != "multi_margin_loss"
+    takes_bytes = target.dim() < 2 and "margin" not in loss
     has_integer_weight = weight is not None and not weight.is_floating_point()
     return has_integer_weight or target.dtype not in (torch.int64, torch.uint8 if takes_bytes else None)
 
@@ -113,12 +114,7 @@ _BOOL_L1 = ("l1_loss", torch.bool)
 
 
 def _mend_multi_label_target(call: Call) -> Plan | None:
-    """multilabel_soft_margin_loss is written in Python, and its `1 - target` is what refuses bool."""
-    target, frame = call.get("target"), sys._getframe(1)
-    while frame.f_back is not None and str(frame.f_globals.get("__name__")).startswith("dtype_autofix."):
-        frame = frame.f_back
-    if frame.f_code.co_name != "multilabel_soft_margin_loss" or not casting.is_plain(target):
+    target = call.get("target")
+    if not casting.is_plain(target) or target.dtype is not torch.bool:
         return None
-    if target.dtype is not torch.bool:
-        return None
-    return Plan([Repair("a loss's target", torch.bool, torch.float32)], call=call.replace(target=target.float()))
+    return Plan([Repair("a loss's target", torch.bool, torch.float32)], mend={"target": Tensor.float})

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import torch
 from torch import Tensor
 
 from dtype_autofix.intercept.calls import Call, Decline
@@ -14,7 +15,25 @@ _NOT_A_DISTRIBUTION = "kl_div takes a distribution, and these integers are none.
 
 
 def are_class_ids(call: Call) -> bool:
+    if call.function.__name__ == "multilabel_margin_loss":
+        return True
     return call.function.__name__ in _TAKE_CLASS_IDS and call.get("target").dim() < call.get("input").dim()
+
+
+def class_ids(call: Call) -> Tensor:
+    """As int64. In an unsigned dtype, the -100 that a model pads its labels with has wrapped around."""
+    target, logits, ignored = call.get("target"), call.get("input"), call.get("ignore_index")
+    ids = target.long()
+    if target.dtype is torch.bool or target.dtype.is_signed or not isinstance(ignored, int) or ignored >= 0:
+        return ids
+    wrapped = ignored % (torch.iinfo(target.dtype).max + 1)
+    if wrapped >= logits.size(min(1, logits.dim() - 1)):
+        return ids.masked_fill(ids == wrapped, ignored)
+    if target.dtype is torch.uint8:  # torch takes bytes in some shapes, and reads this value as a class there.
+        return ids
+    return values.require(
+        (ids != wrapped).all(), ids, f"{wrapped} is a class, and also what {ignored} wraps around to."
+    )
 
 
 def checked(call: Call) -> Tensor | None:
@@ -32,7 +51,7 @@ def checked(call: Call) -> Tensor | None:
 
 
 def _one_hot(call: Call, class_dimensions: list[int], otherwise: str) -> Tensor:
-    target = call.get("target")
+    target = call.get("target").long()
     if target.shape != call.get("input").shape:
         raise Decline(otherwise)
     sums_to_one = [(target.sum(min(dimension, target.dim() - 1)) == 1).all() for dimension in class_dimensions]

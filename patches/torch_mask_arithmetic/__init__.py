@@ -1,7 +1,7 @@
 from dtype_autofix.core.registry import Advice, Patch
 
 PATCH = Patch(
-    summary="Reads 1 - bool_mask as ~bool_mask, and 0/1 integer masks as bool.",
+    summary="Reads 1 - bool_mask as ~bool_mask.",
     affected={"torch": ">=2.0"},
     tested={"torch": "2.16.0"},
     targets=("torch",),
@@ -12,17 +12,9 @@ PATCH = Patch(
         errors=(
             r"Subtraction, the .-. operator, with (?: a bool tensor | two bool tensors )",
             r"Negation, the .-. operator, on a bool tensor",
-            r"masked_\w{1,60} only supports boolean masks",
-            r"expected BoolTensor",
-            r"where expected condition to be a boolean tensor",
-            r"expected mask dtype to be Bool",
         ),
-        meaning=("masks are bool: they are inverted with ~, and an integer mask is not taken for one."),
-        by_hand=(
-            "write ~mask for 1 - mask, and mask == 1 or mask == 0 for an integer mask. On integers, ~ gives -1 and -2."
-        ),
-        left_alone=(
-            "only 1 - mask, and integer masks of 0 and 1, have a single reading. Other values would all count as True."
-        ),
+        meaning="a bool mask is inverted with ~, and not by subtraction.",
+        by_hand="write ~mask for 1 - mask, or 1 - mask.float() where the result goes into arithmetic.",
+        left_alone="only 1 - mask is read, and only on a plain tensor.",
     ),
 )

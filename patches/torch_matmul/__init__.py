@@ -7,19 +7,19 @@ PATCH = Patch(
     tested={"torch": "2.16.0"},
     targets=("torch",),
     fails_with="same dtype|expected scalar type",
-    opt_in=True,
     advice=Advice(
         __name__,
         errors=(
             FLOATS_DIFFER["mm"],
             r"addmv input tensors must have the same dtype",
             r"expected both vectors to have same dtype",
+            r"Input dtypes must be the same, got",
             r"both inputs should have same dtype",
         ),
         shared_errors=(FLOATS_DIFFER["any"], FLOATS_DIFFER["addmm"], FLOATS_DIFFER["old addmm"]),
         raised_in=r"@ | matmul | einsum | mm \( | mv \( | dot | inner",
         meaning=("a matrix product got two float dtypes, and torch does not promote them as it does for + and *."),
         by_hand="cast the narrower operand up, as in a.float() @ b.",
-        left_alone="float16 with bfloat16 has no wider one, and out= fixes the result's dtype.",
+        left_alone="float16 with bfloat16 has no wider one, and a narrower out= may be the wrong one.",
     ),
 )

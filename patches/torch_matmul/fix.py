@@ -2,52 +2,38 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Iterator
 from types import ModuleType
-from typing import Any
 
 import torch
 
 from dtype_autofix.core.engine import Change
-from dtype_autofix.core.events import Repair
-from dtype_autofix.intercept.calls import Call, Decline, Plan
-from dtype_autofix.intercept.rules import on_refusal
-from dtype_autofix.numerics import casting
+from dtype_autofix.intercept.calls import Call, Plan
+from dtype_autofix.intercept.rules import on_refusal, spellings
+from dtype_autofix.numerics import casting, layers, operands, promotion
 
-_PRODUCTS = ("matmul", "mm", "bmm", "mv", "dot", "inner", "addmm", "baddbmm")
+# Every backend leaves these to torch's own kernels, which want one dtype.
+_WANT_ONE_DTYPE = "matmul __matmul__ linalg.matmul mm bmm addmm baddbmm"
+_OTHERS = """
+    mv dot vdot inner addmv addbmm einsum tensordot chain_matmul cross
+    linalg.multi_dot linalg.vecdot linalg.cross
+"""
 
 
 def changes(module: ModuleType) -> list[Change]:
-    paths = [*_PRODUCTS, *(f"Tensor.{name}" for name in _PRODUCTS), "Tensor.__matmul__", "_VF.einsum", "_VF.tensordot"]
-    return [*on_refusal(torch, dict.fromkeys(paths, ""), _promote)]
+    return [
+        *on_refusal(torch, spellings(torch, _WANT_ONE_DTYPE), _promote, _will_refuse, spares_fallbacks=True),
+        *on_refusal(torch, spellings(torch, _OTHERS), _promote, spares_fallbacks=True),
+    ]
 
 
 def _promote(call: Call) -> Plan | None:
-    tensors = list(_tensors([*call.args, *call.kwargs.values()]))
-    if call.kwargs.get("out") is not None or not all(casting.is_float(tensor) for tensor in tensors):
+    if layers.is_conv1d(call) or layers.adds_an_attention_mask(call):
         return None
-    dtypes = {tensor.dtype for tensor in tensors}
-    if len(dtypes) < 2:
-        return None
-    if dtypes == set(casting.HALVES):
-        raise Decline("float16 meets bfloat16, and neither is the wider.")
-    widest = functools.reduce(torch.promote_types, dtypes)
-    narrowest = next(dtype for dtype in casting.FLOATS if dtype in dtypes)
-    kwargs = {name: _promoted(value, widest) for name, value in call.kwargs.items()}
-    mended = call._replace(args=tuple(_promoted(call.args, widest)), kwargs=kwargs)
-    return Plan([Repair("an operand of a matrix product", narrowest, widest)], call=mended)
+    return promotion.plan("an operand of a matrix product", call)
 
 
-def _tensors(value: Any) -> Iterator[torch.Tensor]:
-    if isinstance(value, torch.Tensor):
-        yield value
-    elif isinstance(value, (list, tuple)):  # einsum takes its operands as one list.
-        for item in value:
-            yield from _tensors(item)
-
-
-def _promoted(value: Any, dtype: torch.dtype) -> Any:
-    if isinstance(value, (list, tuple)):
-        return [_promoted(item, dtype) for item in value]
-    return value.to(dtype) if isinstance(value, torch.Tensor) else value
+def _will_refuse(call: Call) -> bool:
+    floats = operands.floats_of(call)
+    if len(floats) < 2 or "out" in call.kwargs or any(each.dim() < 2 for each in floats[-2:]):
+        return False
+    return casting.is_sure_to_be_refused(*floats[-2:])

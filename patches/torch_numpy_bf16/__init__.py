@@ -6,7 +6,6 @@ PATCH = Patch(
     tested={"torch": "2.16.0"},
     targets=("torch",),
     fails_with="unsupported ScalarType BFloat16",
-    opt_in=True,
     advice=Advice(
         __name__,
         errors=(r"Got unsupported ScalarType BFloat16",),

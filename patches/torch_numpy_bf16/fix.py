@@ -15,7 +15,7 @@ from dtype_autofix.numerics import casting
 
 
 def changes(module: ModuleType) -> list[Change]:
-    return [*on_refusal(torch, {"Tensor.numpy": "self"}, _as_float32)]
+    return [*on_refusal(torch, {"Tensor.numpy": "self"}, _as_float32, spares_fallbacks=True)]
 
 
 def _as_float32(call: Call) -> Plan | None:
@@ -23,7 +23,7 @@ def _as_float32(call: Call) -> Plan | None:
     if not casting.is_plain(tensor) or tensor.dtype is not torch.bfloat16:
         return None
     repair = Repair("a tensor that goes to NumPy, as a read-only copy", torch.bfloat16, torch.float32)
-    return Plan([repair], call=call.replace(self=tensor.float()), finish=_read_only)
+    return Plan([repair], mend={"self": casting.to(torch.float32)}, finish=_read_only)
 
 
 def _read_only(array: Any) -> Any:

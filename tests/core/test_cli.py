@@ -26,7 +26,7 @@ def test_list_fits_80_columns_and_imports_no_library():
 
 
 def test_list_says_why(sandbox):
-    assert listed(sandbox)["toy_halved"]["active"] and listed(sandbox)["torch_matmul"]["state"] == "opt-in"
+    assert listed(sandbox)["toy_halved"]["active"] and listed(sandbox)["torch_mask_arithmetic"]["state"] == "opt-in"
     assert "DISABLE" in listed(sandbox, DTYPE_AUTOFIX_DISABLE="toy_halved")["toy_halved"]["reason"]
     sandbox.release("1.9")
     assert "toy is newer than any tested (1.5)" in sandbox.cli("list").stdout
@@ -95,7 +95,7 @@ WORDINGS = {
     "Input type (torch.cuda.ByteTensor) and weight type (torch.cuda.FloatTensor) should be the same": "uint8_images",
     "\"_amp_foreach_non_finite_check_and_unscale_cuda\" not implemented for 'BFloat16'": "torch_grad_scaler",
     "\"nll_loss_forward_reduce_cuda_kernel_2d_index\" not implemented for 'Int'": "torch_loss_dtypes",
-    "\"LayerNormKernelImpl\" not implemented for 'Half'": "missing_kernel",
+    "\"LayerNormKernelImpl\" not implemented for 'Half'": "torch_half_kernels",
     "invalid dtype for bias - should match query's dtype": "torch_sdpa_mask",
     "Object of type float32 is not JSON serializable": "transformers_json",
 }

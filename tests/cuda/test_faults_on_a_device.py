@@ -23,6 +23,7 @@ FAULTS = {
         lambda x, cast: nn.Linear(4, 4).to(x.device, BF16)(cast(x, BF16)),
         lambda x, cast: nn.Conv1d(4, 4, 1).to(x.device, torch.float16)(cast(x, torch.float16)),
         lambda x, cast: nn.LayerNorm(4).to(x.device, BF16)(cast(x, BF16)),
+        lambda x, cast: nn.LSTM(4, 4).to(x.device)(cast(x.half(), torch.float32))[0],
         lambda x, cast: nn.BatchNorm1d(4).to(x.device)(cast(x.double(), torch.float32)),
     ],
     "torch_loss_dtypes": [
@@ -32,7 +33,14 @@ FAULTS = {
     ],
     "torch_matmul": [lambda x, cast: cast(x.to(BF16), torch.float32) @ x],
     "torch_index_write": [lambda x, cast: written_into(x.to(BF16), x.argsort()[0], cast(x, BF16))],
-    "torch_mask_arithmetic": [lambda x, cast: x.masked_fill(cast((x > 0).long(), torch.bool), 0)],
+    "torch_mixed_floats": [lambda x, cast: x.clone().lerp_(cast(x.to(BF16) * 2, torch.float32), 0.1)],
+    "torch_half_kernels": [
+        lambda x, cast: torch.linalg.svdvals(cast(x.to(BF16), torch.float32)),
+        lambda x, cast: torch.fft.rfft(cast(x.to(BF16), torch.float32)),
+    ],
+    "torch_narrow_ids": [lambda x, cast: F.embedding(cast(x.argmax(1).short(), torch.int64), x)],
+    "torch_integer_clamp": [lambda x, cast: x.argmax(1).clamp_(max=cast(x.new_ones(()), torch.int64))],
+    "torch_integer_masks": [lambda x, cast: x.masked_fill(cast((x > 0).long(), torch.bool), 0)],
     "torch_fill_overflow": [lambda x, cast: x.half().masked_fill(x > 0, -65504 if cast is torch.Tensor.to else -1e9)],
     "torch_numpy_bf16": [lambda x, cast: torch.tensor(cast(x.to(BF16), torch.float32).numpy(force=True))],
 }

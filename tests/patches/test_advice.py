@@ -12,17 +12,25 @@ from helpers import needs, passes, run, run_code
 
 FLOATS, IDS = torch.ones(2, 2), torch.ones(2, 2, dtype=torch.int64)
 HALVES, IMAGE = FLOATS.bfloat16(), torch.ones(1, 2, 2, 2, dtype=torch.uint8)
+OTHER_HALVES, HUGE = FLOATS.half(), FLOATS.double() * 1e300
 ERRORS = [
-    ("torch_matmul", lambda: FLOATS @ HALVES),
-    ("torch_matmul", lambda: torch.einsum("ij,jk", FLOATS, HALVES)),
-    ("torch_matmul", lambda: torch.bmm(FLOATS[None], HALVES[None])),
-    ("torch_numpy_bf16", lambda: HALVES.numpy()),
-    ("torch_index_write", lambda: FLOATS.index_put((IDS[0],), HALVES)),
-    ("torch_index_write", lambda: FLOATS.masked_scatter(IDS > 0, HALVES)),
-    ("torch_index_write", lambda: FLOATS.index_add(0, IDS[0], HALVES)),
+    ("torch_matmul", lambda: OTHER_HALVES @ HALVES),
+    ("torch_matmul", lambda: torch.einsum("ij,jk", OTHER_HALVES, HALVES)),
+    ("torch_matmul", lambda: torch.bmm(OTHER_HALVES[None], HALVES[None])),
+    ("torch_numpy_bf16", lambda: torch.Tensor.numpy.__wrapped__(HALVES)),
+    ("torch_index_write", lambda: FLOATS.index_put((IDS[0],), HUGE)),
+    ("torch_index_write", lambda: FLOATS.masked_scatter(IDS > 0, HUGE)),
+    ("torch_index_write", lambda: FLOATS.index_add(0, IDS[0], HUGE)),
+    ("torch_mixed_floats", lambda: HALVES.clone().lerp_(FLOATS, 0.5)),
+    ("torch_half_kernels", lambda: torch.ops.aten.cdist(HALVES, HALVES)),
+    ("torch_half_kernels", lambda: torch.ops.aten.linalg_inv(HALVES)),
+    ("torch_narrow_ids", lambda: nn.Embedding(2, 2)(IDS.short() * 9)),
+    ("torch_integer_clamp", lambda: IDS.clone().clamp_(0.5)),
+    ("torch_layer_input", lambda: nn.LSTM(2, 2)(HUGE)),
+    ("integer_padding_mask", lambda: nn.MultiheadAttention(2, 1)(FLOATS, FLOATS, FLOATS, IDS[0])),
     ("torch_mask_arithmetic", lambda: 1 - IDS.bool()),
-    ("torch_mask_arithmetic", lambda: torch.where(~IDS, FLOATS, FLOATS)),
-    ("torch_fill_overflow", lambda: FLOATS.half().masked_fill(IDS > 0, -1e9)),
+    ("torch_integer_masks", lambda: torch.where(~IDS, FLOATS, FLOATS)),
+    ("torch_fill_overflow", lambda: FLOATS.half().masked_fill(IDS > 0, 1e9)),
     ("torch_loss_dtypes", lambda: F.binary_cross_entropy_with_logits(FLOATS, IDS * 3)),
     ("torch_loss_dtypes", lambda: F.cross_entropy(FLOATS, FLOATS[0])),
     ("torch_layer_input", lambda: nn.Linear(2, 2, bias=False)(FLOATS.double() * 1e300)),
@@ -34,10 +42,8 @@ ERRORS = [
     ("uint8_images", lambda: nn.Conv2d(2, 2, 1, bias=False)(IMAGE)),
     ("fractions_into_integers", lambda: IDS.index_put((IDS[0],), FLOATS)),
     ("fractions_into_integers", lambda: IDS.clone().mul_(0.5)),
-    ("missing_kernel", lambda: torch.cdist(HALVES, HALVES)),
-    ("missing_kernel", lambda: torch.linalg.inv(HALVES)),
-    ("mixed_floats", lambda: torch.lerp(FLOATS, HALVES, 0.5)),
-    ("mixed_floats", lambda: nn.LSTM(2, 2)(FLOATS.double())),
+    ("missing_kernel", lambda: IDS.softmax(0)),
+    ("mixed_floats", lambda: torch.ops.aten.conv1d(FLOATS[None], HALVES[..., None])),
 ]
 
 
@@ -57,12 +63,12 @@ def test_other_errors_get_nothing(fault):
 
 
 def test_the_traceback_and_the_exit_code_stay_and_advice_follows(tmp_path):
-    (script := tmp_path / "train.py").write_text("import torch\ntorch.ones(2).bfloat16().numpy()\n")
+    (script := tmp_path / "train.py").write_text("import torch\n1 - torch.ones(2).bool()\n")
     off, on = run(script, DTYPE_AUTOFIX="off"), run(script)
     assert on.returncode == off.returncode == 1 and on.stderr.startswith(off.stderr)
     advice = on.stderr.removeprefix(off.stderr)
     assert all(line.startswith("dtype-autofix:") for line in advice.splitlines())
-    assert ".float().numpy()" in advice and "DTYPE_AUTOFIX_ENABLE=torch_numpy_bf16" in advice
+    assert "write ~mask" in advice and "DTYPE_AUTOFIX_ENABLE=torch_mask_arithmetic" in advice
 
 
 def test_another_hook_runs_and_a_disabled_patch_is_named():
@@ -77,8 +83,8 @@ def test_another_hook_runs_and_a_disabled_patch_is_named():
 
 
 def test_the_interactive_prompt():
-    done = run("-i", stdin="import torch\ntorch.ones(2).bfloat16().numpy()\nprint('goes on')\n")
-    assert done.stderr.count("NumPy has no bfloat16") == 1 and "goes on" in done.stdout
+    done = run("-i", stdin="import torch\n1 - torch.ones(2).bool()\nprint('goes on')\n")
+    assert done.stderr.count("inverted with ~") == 1 and "goes on" in done.stdout
 
 
 @needs("ipython")
@@ -86,9 +92,9 @@ def test_ipython(tmp_path):
     code = """
         from IPython.core.interactiveshell import InteractiveShell
         shell = InteractiveShell.instance()
-        shell.run_cell("import torch; torch.ones(2).bfloat16().numpy()")
+        shell.run_cell("import torch; 1 - torch.ones(2).bool()")
         shell.run_cell("1 / 0")
-        shell.run_cell("torch.ones(2).bfloat16().numpy()")
+        shell.run_cell("1 - torch.ones(2).bool()")
     """
     done = passes(run_code(code, IPYTHONDIR=tmp_path))
-    assert done.stderr.count("NumPy has no bfloat16") == 2 and "ZeroDivisionError" in done.stdout
+    assert done.stderr.count("inverted with ~") == 2 and "ZeroDivisionError" in done.stdout

@@ -30,6 +30,7 @@ def handed(monkeypatch):
         qkv = operands(dtype, len(mask))
         with monkeypatch.context() as stand_in:
             stand_in.setattr(torch.Tensor, "is_cuda", True)
+            stand_in.setattr(torch.Tensor, "is_cpu", False)
             stand_in.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
             stand_in.setattr(kernels, "chosen", lambda call, dtype: kernel)
             stand_in.setattr(hidden_rows, "has_the_faulty_kernel", lambda device: is_faulty)

@@ -7,12 +7,13 @@ import inspect
 import json
 import os
 import pickle
+import re
 
 import pytest
 
 from dtype_autofix.core import events, registry
 from dtype_autofix.intercept import calls, dispatch, targets
-from helpers import run_program
+from helpers import has, passes, run_code, run_program
 
 
 @pytest.fixture(scope="module")
@@ -30,6 +31,8 @@ def test_builtins_are_pickled_scripted_compiled_and_overridden_as_without_the_pa
     stock, ours = json.loads(off.stdout), json.loads(on.stdout)
     # Some of torch's builtins cannot be pickled or compiled, and their wrappers may be.
     worked = {use: result for use, result in stock.items() if result != "raises"}
+    if has("torch", "<2.1"):  # A stated limit: there, torch.Tensor.mm(a, b) in place of a.mm(b) breaks the graph.
+        worked = {use: result for use, result in worked.items() if not re.match(r"Tensor.*compile unbound", use)}
     assert {use: (result, ours[use]) for use, result in worked.items() if ours[use] != result} == {}
     assert all(use in worked for use in stock if use.endswith(("eager", "copy", ": mode")))
     assert "dtype-autofix:" not in on.stderr
@@ -39,6 +42,20 @@ def test_a_wrapper_has_its_targets_name_and_a_file_that_exists(wrapped):
     for target in wrapped:
         assert target.wrapper.__name__ == target.original.__name__ and os.path.exists(inspect.getfile(target.wrapper))
         assert copy.deepcopy(target.wrapper) is target.wrapper and target.original not in targets.by_wrapper
+
+
+def test_no_table_of_torchs_has_a_builtin_without_its_wrapper():
+    code = """
+        import sys, torch
+        from dtype_autofix.intercept import targets
+        wrappers = {id(target.original): target.wrapper for target in targets.by_wrapper.values()}
+        for name, module in list(sys.modules.items()):
+            members = list(vars(module).values()) if name.startswith("torch.") and "jit" not in name else []
+            members += [value for each in members if issubclass(type(each), type) for value in vars(each).values()]
+            for table in (list(map(id, each)) for each in members if type(each) in (list, tuple, set, frozenset, dict)):
+                print(*(name for key in table if key in wrappers and id(wrappers[key]) not in table))
+    """
+    assert passes(run_code(code, DTYPE_AUTOFIX="all")).stdout.split() == []
 
 
 def test_a_wrapped_function_is_pickled_by_its_name(wrapped):

@@ -20,6 +20,8 @@ LAYERS = {
     "BatchNorm1d": (lambda: nn.BatchNorm1d(4), (2, 4)),
     "BatchNorm1d, no weights": (lambda: nn.BatchNorm1d(4, affine=False), (2, 4)),
     "InstanceNorm1d": (lambda: nn.InstanceNorm1d(4, affine=True), (2, 4, 3)),
+    "PReLU": (lambda: nn.PReLU(), (2, 4)),
+    "GRUCell": (lambda: nn.GRUCell(4, 4), (2, 4)),
     "pruned": (lambda: pruned(), (2, 4)),
     "spectral norm": (lambda: parametrizations.spectral_norm(nn.Linear(4, 4)), (2, 4)),
     "lazy": (lambda: nn.LazyLinear(4), (2, 4)),
@@ -44,6 +46,59 @@ def test_float64_input_gives_what_a_cast_by_hand_gives(name, notices):
         results.append((output, torch.autograd.grad(output.square().sum(), x), layer.state_dict()))
     torch.testing.assert_close(*results, rtol=0, atol=0)
     assert len(notices) == 1 and "float64 -> float32 (loses precision)" in notices[0] and __file__ in notices[0]
+
+
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN])
+@pytest.mark.parametrize("is_packed", [False, True])
+@pytest.mark.parametrize(
+    ("input_dtype", "state_dtype"), [(torch.bfloat16, torch.float64), (torch.float32, torch.bfloat16)]
+)
+def test_a_recurrent_layers_input_and_state(kind, is_packed, input_dtype, state_dtype, notices):
+    layer, x, state = (
+        kind(4, 4, 2, dropout=0.5),
+        torch.randn(3, 2, 4).to(input_dtype),
+        torch.randn(2, 2, 4).to(state_dtype),
+    )
+
+    def run(x, state):
+        torch.manual_seed(0)
+        input = nn.utils.rnn.pack_padded_sequence(x, [3, 2]) if is_packed else x
+        output, last = layer(input, (state, state) if kind is nn.LSTM else state)
+        return output[0], last
+
+    torch.testing.assert_close(run(x, state), run(x.float(), state.float()), rtol=0, atol=0)
+    assert notices
+
+
+@needs("torch", ">=2.4")
+@pytest.mark.parametrize("hidden", [-torch.inf, -1e9])
+def test_multihead_attentions_float32_mask(hidden, notices):
+    layer, x = nn.MultiheadAttention(4, 2).half(), torch.randn(3, 1, 4).half()
+    mask = torch.full((3, 3), hidden).triu(0 if hidden == -1e9 else 1)
+    by_hand = mask.clamp(min=-65504).half() if hidden == -1e9 else mask.half()
+    torch.testing.assert_close(layer(x, x, x, attn_mask=mask), layer(x, x, x, attn_mask=by_hand), rtol=0, atol=0)
+    assert len(notices) == 1 and "attention mask" in notices[0]
+
+
+@pytest.mark.parametrize("padding", [None, torch.tensor([[False, False, True]])])
+def test_the_transformer_encoders_fused_path(padding, notices):
+    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 4, batch_first=True), 2).eval()
+    x = torch.randn(1, 3, 4).double()
+    with torch.no_grad():
+        assert torch.equal(*(encoder(each, src_key_padding_mask=padding) for each in (x, x.float()))) and notices
+
+
+def test_weights_for_each_sample_of_a_bag():
+    bag, ids, weights = nn.EmbeddingBag(4, 2, mode="sum"), torch.tensor([[0, 3]]), torch.rand(1, 2).double()
+    assert torch.equal(bag(ids, per_sample_weights=weights), bag(ids, per_sample_weights=weights.float()))
+
+
+def test_a_narrowing_cast_under_vmap_and_grad():
+    layer, x = nn.Linear(4, 4), torch.randn(3, 4).double()
+    gradients = torch.func.vmap(torch.func.grad(lambda row: layer(row).sum()))
+    assert torch.equal(gradients(x).float(), gradients(x.float()))
+    with refused("same dtype", "inf"):
+        gradients(x * 1e300)
 
 
 def test_input_by_keyword(notices):

@@ -99,6 +99,29 @@ def test_checkpointing_recomputes_a_repaired_layer(reentrant):
         x.grad = None
 
 
+@needs("torch", ">=2.5")
+def test_selective_checkpointing_sees_no_refused_call():
+    layer, x = nn.Linear(4, 4), X.clone().requires_grad_()
+    contexts = lambda: torch.utils.checkpoint.create_selective_checkpoint_contexts([torch.ops.aten.addmm.default])  # noqa: E731
+    checkpoint(lambda x: layer(x).tanh(), x, use_reentrant=False, context_fn=contexts).sum().backward()
+    assert torch.equal(x.grad, torch.autograd.grad(layer(x.float()).tanh().sum(), x)[0])
+
+
+@needs("torch", ">=2.4")
+def test_another_autocast_dtype_is_another_repair():
+    query, key = X[None], X[None].float()
+    for dtype in torch.bfloat16, torch.float16:
+        with torch.autocast("cpu", dtype), torch.no_grad():
+            assert torch.equal(*(F.scaled_dot_product_attention(each, key, key) for each in (query, query.to(dtype))))
+
+
+def test_a_mask_that_numpy_rewrites_is_read_again():
+    mask, attend = torch.zeros(2, 2, dtype=torch.int64), F.scaled_dot_product_attention
+    for values in [1, 0], [0, -10000]:
+        mask.numpy()[:] = values
+        assert torch.equal(attend(X, X, X, mask), attend(X, X, X, torch.tensor([True, False]).expand(2, 2)))
+
+
 def test_a_trace_holds_the_cast(forward):
     layer = nn.Linear(4, 4)
     assert torch.equal(torch.jit.trace(layer, X)(X * 2), layer((X * 2).float()))

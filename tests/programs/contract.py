@@ -16,26 +16,15 @@ from pathlib import Path
 
 import torch
 import torch._dynamo
+from more_samples import make_calls_that_torchs_samples_lack
 from observing import compiled, digest
 from torch.utils._pytree import tree_flatten, tree_map
 from transformers import LlamaConfig
 
 
-def calls_that_torchs_samples_lack():
-    x, index = torch.ones(2, 2), torch.tensor([1, 0])
-    x.numpy()
-    x.clone()[index] = x
-    x.clone().fill_(2)
-    x @ x
-    x.new_tensor([1])
-    torch.tensor([1]), torch.as_tensor([1]), torch.rand(1), torch.rand_like(x)
-    torch.conv3d(*[x.view(1, 1, 1, 2, 2)] * 2)
-    torch.set_default_dtype(torch.float32)
-    torch.nn.Linear(2, 2).to(torch.float32)
-
-
 def run_torchs_samples():
     from torch.testing._internal.common_methods_invocations import op_db
+    from torch.testing._internal.common_modules import module_db
 
     for info in op_db:
         variants = filter(None, (info.op, info.method_variant, info.inplace_variant))
@@ -43,6 +32,11 @@ def run_torchs_samples():
             for variant, sample in ((each, next(iter(info.sample_inputs("cpu", torch.float32)))) for each in variants):
                 with contextlib.suppress(Exception):
                     variant(sample.input, *sample.args, **sample.kwargs)
+    for info in module_db:
+        with contextlib.suppress(Exception):
+            sample = info.module_inputs_func(info, "cpu", torch.float32, False, False)[0]
+            layer = info.module_cls(*sample.constructor_input.args, **sample.constructor_input.kwargs).float()
+            layer(*sample.forward_input.args, **sample.forward_input.kwargs)
 
 
 def collect(file):
@@ -56,21 +50,30 @@ def collect(file):
         samples[path] = None
 
         def keep(call):
-            samples[path] = samples[path] or copy.deepcopy(tree_map(detached, (call.args, call.kwargs)))
+            samples[path] = samples[path] or tree_map(detached, (call.args, call.kwargs))
 
         target.set_rules([*target.rules, calls.Rule("the collector", dispatch.AFTER, (), keep)])
 
     for target in list(targets.by_wrapper.values()):
         if isinstance(target, builtins.Builtin):
             watch(target)
-    calls_that_torchs_samples_lack()
+    make_calls_that_torchs_samples_lack()
     run_torchs_samples()
+    for path in [path for path, sample in samples.items() if not sample]:
+        for arguments in [sample for other, sample in samples.items() if sample and stem(other) == stem(path)]:
+            with contextlib.suppress(Exception):  # Another spelling of the operator may take the same arguments.
+                args, kwargs = copy.deepcopy(arguments)
+                operator.attrgetter(path)(torch)(*args, **kwargs)
     assert all(samples.values()), f"no sample calls {[path for path, sample in samples.items() if not sample]}"
     file.write_bytes(pickle.dumps(samples))
 
 
+def stem(path):
+    return path.rpartition(".")[2].removeprefix("linalg_").strip("_")
+
+
 def detached(value):
-    return value.detach() if isinstance(value, torch.Tensor) else value
+    return value.detach().clone() if isinstance(value, torch.Tensor) else value
 
 
 class Name(str):
@@ -90,7 +93,7 @@ def as_source(number, path, sample):
     args, kwargs = tree_map(named, sample)
     callee = f"{args[0]}.{path.partition('.')[2]}" if path.startswith("Tensor.") else f"torch.{path}"
     arguments = [*map(repr, args[path.startswith("Tensor.") :]), *(f"{key}={value!r}" for key, value in kwargs.items())]
-    return f"def call_{number}({', '.join(names)}):\n    return {callee}({', '.join(arguments)})\n"
+    return f"def call_{number}({', '.join(names)}):\n    return {callee}({', '.join(arguments)}){'.zero_()' * ('empty' in path)}\n"
 
 
 def seen_by_a_mode(function, call, tensors):
@@ -132,12 +135,24 @@ def seen_by_the_dispatcher(function, call, tensors):
         return call(*tensors), seen
 
 
+class Bare(torch.Tensor):
+    pass
+
+
+def compiled_on_a_subclass(function, call, tensors):
+    results, graphs = compiled(call, *(tensor.as_subclass(Bare) for tensor in tensors))
+    return type(results[0]).__name__, results, graphs
+
+
 USES = {
     "eager": lambda function, call, tensors: call(*tensors),
     "copy": lambda function, call, tensors: (copy.copy(function) is function, copy.deepcopy(function) is function),
     "pickle": lambda function, call, tensors: pickle.loads(pickle.dumps(function)) is function,
     "script": lambda function, call, tensors: (torch.jit.script(call).code, torch.jit.script(call)(*tensors)),
     "compile": lambda function, call, tensors: compiled(call, *tensors, fullgraph=True),
+    "compile itself": lambda function, call, tensors: compiled(function, *call.sample[0], **call.sample[1]),
+    "compile unbound": lambda function, call, tensors: compiled(lambda: function(*call.sample[0], **call.sample[1])),
+    "compile subclass": compiled_on_a_subclass,
     "mode": seen_by_a_mode,
     "subclass": seen_by_a_subclass,
     "dispatch mode": seen_by_the_dispatcher,
@@ -155,8 +170,12 @@ def use(file):
     for number, (path, sample) in enumerate(samples.items()):
         function, call = operator.attrgetter(path)(torch), getattr(module, f"call_{number}")
         for name, each_use in USES.items():
+            # These are slow, and alike for all wrappers of one kind.
+            if name.startswith("compile ") and (number % 16 or "empty" in path):
+                continue
             torch.manual_seed(0)
-            tensors = [leaf.clone() for leaf in tree_flatten(sample)[0] if isinstance(leaf, torch.Tensor)]
+            call.sample = copy.deepcopy(sample)
+            tensors = [leaf for leaf in tree_flatten(call.sample)[0] if isinstance(leaf, torch.Tensor)]
             try:
                 results[f"{path}: {name}"] = digest((each_use(function, call, tensors), tensors))
             except Exception:

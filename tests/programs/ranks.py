@@ -9,6 +9,8 @@ os.environ.update(CUDA_VISIBLE_DEVICES="", DS_ACCELERATOR="cpu", GLOO_SOCKET_IFN
 import torch
 
 notices = []
+# DeepSpeed calls this with gradients on, which a new torch's gloo refuses.
+torch.distributed.all_gather_into_tensor = torch.no_grad()(torch.distributed.all_gather_into_tensor)
 
 
 def _start(rank, work, port, arguments):

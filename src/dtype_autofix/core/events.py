@@ -20,6 +20,8 @@ class Repair(NamedTuple):
     lossy: bool = False
     detail: str = ""
     """A repair with a detail is one of a kind, so it is announced even where others have been."""
+    by_hand: str = ""
+    """The fix for this case, where that is not the patch's usual one."""
 
 
 class Fault(NamedTuple):
@@ -36,12 +38,12 @@ class Fault(NamedTuple):
 
     @property
     def by_hand(self) -> str:
-        return registry.patches()[self.patch].advice.by_hand
+        return (self.repair and self.repair.by_hand) or registry.patches()[self.patch].advice.by_hand
 
     def describe(self, verb: str = "repaired") -> str:
         rank, what = callsites.rank(), self.warning
         if self.repair:
-            subject, found, used, lossy, detail = self.repair
+            subject, found, used, lossy, detail, _ = self.repair
             remarks = "; ".join(filter(None, ["loses precision" if lossy else "exact", detail]))
             what = f"{verb} {subject}, {dtype_name(found)} -> {dtype_name(used)} ({remarks})."
         on_rank = "" if rank is None else f" on rank {rank}"

@@ -77,7 +77,7 @@ def part_applies(patch: Patch, part: str) -> bool:
 def gate(patch: Patch, settings: Settings) -> Gate:
     if settings.mode == "off":
         return Gate("off", "turned off by DTYPE_AUTOFIX=off")
-    if patch.id in settings.disabled:
+    if patch.switches & settings.disabled:
         return Gate("off", "turned off by DTYPE_AUTOFIX_DISABLE")
     if patch.opt_in and settings.mode != "all" and patch.id not in settings.enabled:
         return Gate("opt-in", "not turned on")

@@ -60,10 +60,16 @@ class Patch:
     links: tuple[str, ...] = ()
     parts: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
     """For a patch whose repairs are needed on different releases: each one's name, and its own `affected`."""
+    split_from: str = ""
+    """A released patch that used to make this repair, and whose id therefore still turns it on and off."""
 
     @property
     def id(self) -> str:
         return self.advice.id
+
+    @property
+    def switches(self) -> set[str]:
+        return {self.id, self.split_from} - {""}
 
 
 def patches() -> dict[str, Patch]:

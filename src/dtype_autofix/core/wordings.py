@@ -5,6 +5,7 @@ FLOAT = (
 )
 BYTE = r"(?: Byte | unsigned char | torch\.(?:cuda\.)?ByteTensor )"
 INTEGER = rf"(?: Long | Int | Short | Char | Bool | signed char | {BYTE} )"
+NARROW_IDS = r": Long, Int; but got (?: torch\. | CPU | CUDA | cuda\. ){1,2} (?: Byte | Char | Short | UInt )"
 NOT_FLOAT = rf"(?: {INTEGER} | (?:c10::)? Float8 )"
 
 

@@ -21,6 +21,7 @@ from dtype_autofix.intercept.shortcuts import Shortcuts
 
 _NAMESPACES = ("functional", "nn.functional", "linalg", "fft", "special")
 _PRIVATE_NAMESPACES = ("_C", "_C._nn", "_C._linalg", "_C._fft", "_C._special")
+_SEQUENCES = frozenset([list, tuple])
 _has_override = torch.overrides.has_torch_function
 _tracers: set[str] = set()
 """The kinds of tracer that have been used in this process."""
@@ -30,7 +31,7 @@ class Builtin(targets.Target):
     def __init__(self, owner: Any, name: str, original: Function) -> None:
         self._is_method = isinstance(owner, type)
         # The others tell modes and subclasses their own old self, so `func is torch.matmul` would be false there.
-        self._names_its_wrapper = not inspect.isfunction(original) and getattr(original, "__module__", "") != "torch"
+        self._names_its_wrapper = not (inspect.isfunction(original) or _is_a_variable_function(original))
         self._shortcuts: Shortcuts | None = None
         self.is_alert = False
         """Whether a call needs any look at all before it is made. The hottest builtins need none."""
@@ -86,9 +87,9 @@ class Builtin(targets.Target):
         self.is_alert, self.given = True, ""
 
     def wants_a_look(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-        if self._shortcuts or not (args and type(args[0]) is Tensor) or ("jit" in _tracers and torch._C._is_tracing()):
+        if self._shortcuts or not (args and type(args[0]) is Tensor) or (_tracers and _is_being_recorded()):
             return True
-        if _has_override(args) or (kwargs and _has_override((*kwargs.values(),))):
+        if _has_override(args if not kwargs and _SEQUENCES.isdisjoint(map(type, args)) else _flattened(args, kwargs)):
             return True
         try:
             for test in self.tests:
@@ -108,12 +109,13 @@ class Builtin(targets.Target):
             if not inspect.isfunction(self.original):  # C++ does not count plain tensors among a call's types.
                 operands = [each for each in operands if type(each) is not Tensor]
             return torch.overrides.handle_torch_function(self.wrapper, operands, *args, **kwargs)
-        if self._shortcuts and not ("jit" in _tracers and torch._C._is_tracing()):
+        is_being_recorded = bool(_tracers) and _is_being_recorded()
+        if self._shortcuts and not is_being_recorded:
             # Where there are other rules, the mended call may be theirs.
             outcome = self._shortcuts.take(self.wrapper if self.rules[1:] else self.original, args, kwargs, 2)
             if outcome is not dispatch.UNTOUCHED:
                 return outcome
-        if "jit" in _tracers or not (args and type(args[0]) is Tensor):
+        if is_being_recorded or not (args and type(args[0]) is Tensor):
             tracer = guarded("the test for tracers", tracing.tracer, operands)
             if tracer and tracer is not FAILED:
                 return dispatch.attempt(self.rules, Call(self.original, args, kwargs, tracer))
@@ -138,11 +140,18 @@ class Builtin(targets.Target):
             self._shortcuts.add(self.wrapper.__code__, call, rule, plan)
 
 
-dynamo.skip_frames_of(Builtin.wants_a_look)
+def _is_being_recorded() -> bool:
+    return ("jit" in _tracers and torch._C._is_tracing()) or (
+        "checkpoint" in _tracers and torch._C._len_torch_dispatch_stack() > 0
+    )
 
 
 def _alert_every_builtin(tracer: str, call: Call) -> None:
-    """Fake tensors refuse less than real ones, and torch.jit.trace does not survive a refusal. Both need a look."""
+    """Each kind of tracer needs a look before the call.
+
+    Fake tensors refuse less than real ones, torch.jit.trace does not survive a refusal, and selective checkpointing
+    counts a refused call as one that it will meet again.
+    """
     if tracer not in _tracers:
         _tracers.add(tracer)
         for target in list(targets.by_wrapper.values()):
@@ -151,22 +160,30 @@ def _alert_every_builtin(tracer: str, call: Call) -> None:
 
 
 def _watch_for(tracer: str, owner: Any, name: str) -> None:
-    targets.watch(owner, name, dispatch.BEFORE, functools.partial(_alert_every_builtin, tracer))
+    if hasattr(owner, name):
+        targets.watch(owner, name, dispatch.BEFORE, functools.partial(_alert_every_builtin, tracer))
 
 
 # Each kind of tracing begins by calling one of these.
 engine.when_imported("torch.jit._trace", lambda jit: _watch_for("jit", jit, "_create_interpreter_name_lookup_fn"))
 engine.when_imported("torch._subclasses.fake_tensor", lambda fake: _watch_for("graph", fake.FakeTensorMode, "__init__"))
+engine.when_imported(
+    "torch.utils.checkpoint", lambda module: _watch_for("checkpoint", module, "create_selective_checkpoint_contexts")
+)
 
 
 def _flattened(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
     values: list[Any] = []
     for value in (*args, *kwargs.values()) if kwargs else args:
-        if type(value) is tuple or type(value) is list:
+        if type(value) in _SEQUENCES:
             values += value
         else:
             values.append(value)
     return values
+
+
+for _helper in Builtin.wants_a_look, _is_being_recorded, _flattened:
+    dynamo.skip_frames_of(_helper)
 
 
 @dynamo.runs_when_traced
@@ -178,10 +195,14 @@ def _keeps(kind: type, path: str) -> bool:
     return any(code.co_name == path and code.co_filename == __file__ for code in codes)
 
 
+def _is_a_variable_function(original: Function) -> bool:
+    return getattr(torch._C._VariableFunctions, original.__name__, None) is original
+
+
 def _places(owner: Any, name: str, original: Function) -> list[tuple[Any, str]]:
     """Every name of the builtin, beginning with the one that it gives for itself."""
     places = _places_by_id()[id(original)]
-    if getattr(torch._C._VariableFunctions, original.__name__, None) is original:
+    if _is_a_variable_function(original):
         places = [*places, (torch._VF, original.__name__)]
     home = sys.modules.get(original.__module__)
     return sorted(places or [(owner, name)], key=lambda place: (place[0] is not home, place[1] != original.__name__))

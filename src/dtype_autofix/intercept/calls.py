@@ -17,7 +17,7 @@ class Call(NamedTuple):
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     tracer: str | None = None
-    """Either "graph", under torch.compile, export and make_fx, or "jit", under torch.jit.trace."""
+    """What is recording the call: "graph" (torch.compile, export, make_fx), "jit" or "checkpoint"."""
     names: tuple[str, ...] = ()
     outcome: Any = None
     """The error, for a rule that runs on refusal. The result, for one that runs after the call."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 import inspect
+import operator
 import sys
 import types
 from types import ModuleType
@@ -15,27 +16,48 @@ from dtype_autofix.intercept import dispatch, targets
 from dtype_autofix.intercept.calls import Call, Function, Plan
 from dtype_autofix.intercept.views import View
 
+# torch fills these as it is imported, which is before anything is wrapped.
+_TABLES_OF_BUILTINS = {
+    "torch.nn.parameter": "UninitializedTensorMixin._allowed_methods",
+    "torch.ao.quantization.utils": "func_list",
+    "torch.ao.quantization.qconfig_mapping": "_FIXED_QPARAMS_OP_TO_OBSERVER",
+}
 _originals: dict[int, Function] = {}
 """By the id of their wrappers."""
+_wrappers: list[Function] = []
+_listeners: dict[ModuleType, Function] = {}
+"""The modules of torch that have to be told of each wrapper, with the function that tells them."""
 
 
 def introduce(wrapper: Function, original: Function) -> None:
     if not _originals:
         _adapt_torch()
     _originals[id(wrapper)] = original
+    _wrappers.append(wrapper)
+    for module, introduce_to in _listeners.items():
+        introduce_to(module, wrapper, original)
     # Where a builtin is wrapped late, these may have listed the original already.
     for name in "torch.overrides", "torch.utils._device", "torch._dynamo.trace_rules", "torch._dynamo.variables.torch":
         for table in _cached_functions(sys.modules[name]) if name in sys.modules else ():
             table.cache_clear()
-    engine.when_imported("torch.jit._builtins", lambda jit: _register_operator(jit, wrapper, original))
-    engine.when_imported("torch._dynamo", lambda dynamo: _allow_in_graph(dynamo, wrapper, original))
 
 
 def _adapt_torch() -> None:
+    engine.when_imported("torch.jit._builtins", functools.partial(_add_listener, _register_operator))
+    engine.when_imported("torch._dynamo", functools.partial(_add_listener, _allow_in_graph))
+    for name in _TABLES_OF_BUILTINS:
+        engine.when_imported(name, functools.partial(_add_listener, _add_to_tables))
     engine.when_imported("torch.jit._recursive", lambda jit: View(jit, "inspect", isfunction=_is_python).apply())
-    for name in "torch.fx.operator_schemas", "torch._dynamo.trace_rules":
+    for name in "torch.fx.node", "torch.fx.operator_schemas", "torch._dynamo.trace_rules":
         engine.when_imported(name, _count_wrappers_as_builtins)
+    engine.when_imported("torch._dynamo", _adapt_dynamo)
     engine.when_imported("torch._functorch._aot_autograd.autograd_cache", _keep_cacheable)
+
+
+def _add_listener(introduce_to: Function, module: ModuleType) -> None:
+    for wrapper in list(_wrappers):
+        introduce_to(module, wrapper, _originals[id(wrapper)])
+    _listeners[module] = introduce_to
 
 
 @functools.cache
@@ -46,9 +68,46 @@ def _cached_functions(module: ModuleType) -> list[Any]:
     return [function for function in functions if type(function).__name__ == "_lru_cache_wrapper"]
 
 
+def _add_to_tables(module: ModuleType, wrapper: Function, original: Function) -> None:
+    table = operator.attrgetter(_TABLES_OF_BUILTINS[module.__name__])(module)
+    if original not in table:
+        return
+    if isinstance(table, dict):
+        table[wrapper] = table[original]
+    else:
+        table.append(wrapper) if isinstance(table, list) else table.add(wrapper)
+
+
+def _adapt_dynamo(dynamo: ModuleType) -> None:
+    if hasattr(getattr(dynamo, "trace_rules", None), "check_verbose"):
+        targets.watch(dynamo.trace_rules, "check_verbose", dispatch.BEFORE, _skip_as_a_builtin)
+        targets.watch(dynamo.trace_rules, "check_verbose", dispatch.ON_REFUSAL, _skip_as_a_builtin)
+    subclasses = getattr(
+        sys.modules.get("torch._dynamo.variables.torch_function"), "TensorWithTFOverrideVariable", None
+    )
+    if subclasses and "var_getattr" in vars(subclasses):
+        targets.watch(subclasses, "var_getattr", dispatch.BEFORE, functools.partial(_get_as_a_method, subclasses))
+
+
+def _skip_as_a_builtin(call: Call) -> Plan | None:
+    """Dynamo does not expect a function that it keeps as a node to be compiled itself, or called as a method."""
+    is_a_method = isinstance(call.outcome, AssertionError) and "InGraph" in str(call.outcome)
+    if not (is_a_method or any(id(value) in _originals for value in call.args[:1])):
+        return None
+    return Plan(call=Call(sys.modules["torch._dynamo.trace_rules"].SkipResult, (True, "it wraps a builtin"), {}))
+
+
+def _get_as_a_method(owner: type, call: Call) -> Plan | None:
+    """On a subclass, dynamo takes any attribute of Tensor that is not a builtin method for a property."""
+    variable, _, name = call.args
+    if not inspect.ismethoddescriptor(_originals.get(id(inspect.getattr_static(variable.class_type, name, None)))):
+        return None
+    return Plan(call=Call(super(owner, variable).var_getattr, call.args[1:], {}))  # type: ignore[arg-type]
+
+
 def _register_operator(jit: ModuleType, wrapper: Function, original: Function) -> None:
-    if operator := jit._find_builtin(original):
-        jit._register_builtin(wrapper, operator)
+    if name := jit._find_builtin(original):
+        jit._register_builtin(wrapper, name)
 
 
 def _allow_in_graph(dynamo: ModuleType, wrapper: Function, original: Function) -> None:

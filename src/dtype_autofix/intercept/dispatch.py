@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from dtype_autofix.core import callsites, events
-from dtype_autofix.intercept import dynamo, fallbacks
+from dtype_autofix.intercept import dynamo
 from dtype_autofix.intercept.calls import Call, Decline, Plan, Rule
 from dtype_autofix.intercept.guard import FAILED, Refusal, guarded, refuse_if_strict
 
@@ -150,7 +150,11 @@ def _is_refusal(error: Exception) -> bool:
 
 
 def _stands_aside(rule: Rule, error: Exception) -> bool:
-    return rule.spares_fallbacks and guarded(rule.patch, fallbacks.has_its_own, rule.patch, error) is not False
+    if not rule.spares_fallbacks:
+        return False
+    from dtype_autofix.intercept import fallbacks  # It needs torch, and only a program with a fault gets here.
+
+    return guarded(rule.patch, fallbacks.has_its_own, rule.patch, error) is not False
 
 
 def _without(rule: Rule, rules: Rules) -> Rules:

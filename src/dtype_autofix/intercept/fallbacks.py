@@ -4,21 +4,15 @@ from __future__ import annotations
 
 import ast
 import dis
-import functools
 import linecache
 import re
-import sys
 from collections.abc import Iterator, Sequence
 from types import CodeType, FrameType
 from typing import Any
 
-from dtype_autofix.core import callsites, registry
+from dtype_autofix.core import registry
+from dtype_autofix.intercept import callers
 
-# These only hand a call on, so the statement that made it is further up.
-_THIN_MODULES = re.compile(
-    r"(dtype_autofix|numpy)(\.|$)|torch\.(functional|nn\.functional|_tensor|overrides|_jit_internal|_lowrank)$"
-)
-_THIN_FUNCTIONS = ("__torch_function__", "<listcomp>", "<dictcomp>", "<setcomp>", "<genexpr>")
 _ASSERTING_MODULES = ("unittest.case", "_pytest.python_api", "_pytest.raises")
 _EXPECTING_CONTEXTS = re.compile(r"suppress|raises|assert_?raises\w*", re.IGNORECASE)
 _MEMORY = re.compile(r"out.?of.?memory|(?<![a-z])oom(?![a-z])|reduce_batch_size", re.IGNORECASE)
@@ -30,30 +24,14 @@ _verdicts: dict[tuple[CodeType, int, type], bool] = {}
 
 def has_its_own(patch: str, error: Exception) -> bool:
     settings = registry.current_settings()
-    if settings.mode == "all" or patch in settings.enabled:
+    if settings.mode == "all" or not settings.enabled.isdisjoint(registry.patches()[patch].switches):
         return False
-    frame = calling_frame()
+    frame = callers.calling_statement()
     if (key := (frame.f_code, frame.f_lasti, type(error))) not in _verdicts:
         if len(_verdicts) >= _MAX_VERDICTS:
             _verdicts.clear()
         _verdicts[key] = _expects(frame, error)
     return _verdicts[key]
-
-
-def calling_frame() -> FrameType:
-    frame = sys._getframe(1)
-    while frame.f_back is not None and (
-        _is_thin(frame.f_code.co_filename, frame.f_globals.get("__name__")) or frame.f_code.co_name in _THIN_FUNCTIONS
-    ):
-        frame = frame.f_back
-    return frame
-
-
-@functools.lru_cache(maxsize=4096)
-def _is_thin(file: str, module: str | None) -> bool:
-    return module != "__main__" and (
-        file.startswith(callsites.PACKAGE_FOLDER) or bool(_THIN_MODULES.match(str(module)))
-    )
 
 
 def _expects(frame: FrameType, error: Exception) -> bool:

@@ -13,6 +13,7 @@ from typing import Any
 
 import wrapt
 
+from dtype_autofix.core import events
 from dtype_autofix.intercept import dispatch, targets
 from dtype_autofix.intercept.calls import Call, Function, Plan, Rule
 
@@ -42,16 +43,45 @@ def after(owner: Any, table: Mapping[str, str] | str, decide: Decide, when: Func
     return _rows(owner, table, Rule("", dispatch.AFTER, (), decide, when))
 
 
+def spellings(torch: Any, operators: str, parameters: str = "") -> dict[str, str]:
+    """The rows for each operator's function, method and in-place forms. For a function in Python, its builtin."""
+    paths = []
+    for name in operators.split():
+        if "." in name:
+            paths.append(name)
+            continue
+        for form in name, f"{name}_":
+            if form in _names_of(torch._C._VariableFunctions):
+                paths.append(f"_VF.{form}")
+            if form in _builtin_methods(torch.Tensor):
+                paths.append(f"Tensor.{form}")
+    return dict.fromkeys(paths, parameters)
+
+
+@functools.cache
+def _names_of(owner: Any) -> frozenset[str]:
+    return frozenset(dir(owner))
+
+
+@functools.cache
+def _builtin_methods(tensor: type) -> frozenset[str]:
+    in_python = {name for name, value in vars(tensor).items() if inspect.isfunction(value)}
+    return _names_of(tensor.__base__) - {name for name in in_python if vars(tensor)[name] not in targets.by_wrapper}
+
+
 def _rows(owner: Any, table: Mapping[str, str] | str, rule: Rule) -> list[AddRule]:
     if isinstance(table, str):
         return [AddRule(owner, table, rule)]
-    # A release that lacks a public operator lacks its fault too. A private name that has gone skips the patch.
-    paths = [path for path in table if path.startswith("_") or _exists(owner, path)]
-    return [AddRule(owner, path, rule._replace(names=tuple(table[path].split()))) for path in paths]
+    rules = {names: rule._replace(names=tuple(names.split())) for names in set(table.values())}
+    return [AddRule(owner, path, rules[names]) for path, names in table.items() if _exists(owner, path)]
 
 
 def _exists(owner: Any, path: str) -> bool:
-    return functools.reduce(lambda parent, name: getattr(parent, name, None), path.split("."), owner) is not None
+    """A release that lacks a public operator lacks its fault too. A private name may have been changed, though."""
+    found = functools.reduce(lambda parent, name: getattr(parent, name, None), path.split("."), owner)
+    if found is None and path.startswith("_"):
+        events.trouble(f"{path} has gone from this release, so its faults are not repaired.")
+    return found is not None
 
 
 class AddRule:
@@ -61,12 +91,14 @@ class AddRule:
         self._owner, self._name, _ = wrapt.resolve_path(owner, path)
         self._rule, self._kind = rule, kind
         function = self._current()
+        if (target := targets.by_wrapper.get(function)) is not None:
+            function = target.original
         is_operator = not inspect.isfunction(function) or path.startswith("Tensor.")
         if kind is None and is_operator and getattr(owner, "__name__", "") == "torch":
             from dtype_autofix.intercept.builtins import Builtin
 
             self._kind = Builtin
-        if not rule.names and inspect.isfunction(inspect.unwrap(function)):
+        if not rule.names and inspect.isfunction(function) and inspect.isfunction(inspect.unwrap(function)):
             parameters = inspect.signature(function).parameters.values()
             self._rule = rule._replace(names=tuple(p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD))
 

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from dtype_autofix.core import callsites, events
+from dtype_autofix.intercept import tracing
 from dtype_autofix.intercept.calls import Call, Function, Plan, Rule
 from dtype_autofix.intercept.dispatch import UNTOUCHED
 
@@ -80,7 +81,7 @@ def _frame_at(depth: int) -> Any:
 
 
 def _key(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
-    key: list[Any] = [torch._C._is_any_autocast_enabled(), *kwargs]
+    key: list[Any] = [*kwargs]
     device = None
     for value in (*args, *kwargs.values()) if kwargs else args:
         key.append(type(value))
@@ -89,7 +90,7 @@ def _key(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
             device = device or value.device
         elif type(value) is tuple or type(value) is list:
             key.append(_key(value, {}))  # type: ignore[arg-type]
-    return (device, *key)
+    return (device, device and torch._C._is_any_autocast_enabled() and tracing.autocast_dtype(device.type), *key)
 
 
 def _is_watched() -> bool:

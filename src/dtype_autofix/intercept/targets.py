@@ -97,5 +97,6 @@ class Target:
 
 def watch(owner: Any, name: str, stage: str, decide: Any) -> None:
     """Add a rule of the package's own, which belongs to no patch and stays for good."""
-    if (function := getattr(owner, name)) not in by_wrapper:
-        Target(owner, name, function).set_rules([Rule(f"the hook on {name}", stage, (), decide)])
+    function, rule = getattr(owner, name), Rule(f"the hook on {name}", stage, (), decide)
+    target = by_wrapper.get(function) or Target(owner, name, function)
+    target.set_rules([*(other for other in target.rules if other[:2] != rule[:2]), rule])

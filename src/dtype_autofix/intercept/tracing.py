@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from dtype_autofix.core import gates
 _RELEASE = gates.release(torch.__version__)
 RELEASE = _RELEASE.release if _RELEASE else (sys.maxsize,)
 _SYMBOLIC = ("FakeTensor", "FunctionalTensor")
+_CHECKPOINTING = ("_CachingTorchDispatchMode", "_CachedTorchDispatchMode")
 
 
 def is_symbolic(value: Any) -> bool:
@@ -22,12 +24,17 @@ def is_symbolic(value: Any) -> bool:
 def tracer(operands: list[Any]) -> str | None:
     if torch._C._is_tracing():
         return "jit"
-    return "graph" if any(map(is_symbolic, operands)) or _graph_recorder() else None
+    if any(map(is_symbolic, operands)) or _graph_recorder():
+        return "graph"
+    return "checkpoint" if any(type(mode).__name__ in _CHECKPOINTING for mode in _dispatch_modes()) else None
+
+
+def _dispatch_modes() -> Iterator[Any]:
+    return map(torch._C._get_dispatch_stack_at, range(torch._C._len_torch_dispatch_stack()))
 
 
 def _graph_recorder() -> Any:
-    modes = map(torch._C._get_dispatch_stack_at, range(torch._C._len_torch_dispatch_stack()))
-    return next((mode.tracer for mode in modes if type(mode).__name__ == "ProxyTorchDispatchMode"), None)
+    return next((mode.tracer for mode in _dispatch_modes() if type(mode).__name__ == "ProxyTorchDispatchMode"), None)
 
 
 def drop_refused_node() -> None:

@@ -18,6 +18,8 @@ HALVES = (torch.float16, torch.bfloat16)
 FLOATS = (*HALVES, torch.float32, torch.float64)
 """Not float8, whose tensors mean nothing without their scales."""
 INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
+IDS = (*INTEGERS, *(getattr(torch, name) for name in ("uint16", "uint32") if hasattr(torch, name)))
+"""Token files are stored in these too, although torch has few kernels for them."""
 
 _METHODS = dict(zip(FLOATS, ["half", "bfloat16", "float", "double"]))
 
@@ -84,6 +86,6 @@ def is_sure_to_be_refused(first: Tensor, second: Tensor) -> bool:
 
 def rounds_integers(tensor: Tensor, dtype: torch.dtype) -> bool:
     """Whether a cast to a float dtype may change one of the tensor's integers. float32 is exact up to 2**24."""
-    if tensor.dtype not in INTEGERS or torch.iinfo(tensor.dtype).max <= 2 / torch.finfo(dtype).eps:
+    if tensor.dtype not in IDS or torch.iinfo(tensor.dtype).max <= 2 / torch.finfo(dtype).eps:
         return False
     return tracing.values_are_hidden(tensor) or not values.read((tensor.to(dtype).to(tensor.dtype) == tensor).all())

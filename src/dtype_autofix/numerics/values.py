@@ -30,10 +30,14 @@ def read(tensor: Tensor) -> Any:
 
 def require(condition: Tensor, value: Tensor, otherwise: str) -> Tensor:
     """`value`, if the condition holds. If not, the rule declines. A graph cannot branch, so it raises as it runs."""
-    while not tracing.values_are_hidden(condition) and torch._C._functorch.is_functorch_wrapped_tensor(condition):
-        condition = torch._C._functorch.get_unwrapped(condition)
-        condition = condition.all() if torch._C._functorch.is_batchedtensor(condition) or condition.dim() else condition
-    if (holds := read(condition)) is not None:
+    if not tracing.values_are_hidden(condition) and torch._C._functorch.is_functorch_wrapped_tensor(condition):
+        while torch._C._functorch.is_functorch_wrapped_tensor(condition):
+            condition = torch._C._functorch.get_unwrapped(condition)
+        with torch._C._DisableFuncTorch():  # Under vmap, it has to hold for the whole batch.
+            holds = bool(condition.all())
+    else:
+        holds = read(condition)
+    if holds is not None:
         if not holds:
             raise Decline(otherwise)
         return value
@@ -89,5 +93,7 @@ def _base_of(tensor: Tensor) -> Tensor:
 
 
 def _state_of(tensor: Tensor) -> tuple[Any, ...] | None:
-    """None for a tensor from inference mode, which keeps no count of the writes to it."""
-    return None if tensor.is_inference() else (tensor._version, tensor.shape, tensor.stride(), tensor.storage_offset())
+    """None where torch may not count the writes: in inference mode, and on the CPU, where NumPy can make them."""
+    if tensor.is_inference() or tensor.is_cpu:
+        return None
+    return (tensor._version, tensor.shape, tensor.stride(), tensor.storage_offset())

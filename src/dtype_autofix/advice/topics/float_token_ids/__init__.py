@@ -1,9 +1,10 @@
 from dtype_autofix.core.registry import Advice
+from dtype_autofix.core.wordings import NARROW_IDS
 
 ADVICE = Advice(
     __name__,
     errors=(
-        r"argument \#1 .indices. to have one of the following scalar types",
+        rf"argument \#1 .indices. to have one of the following scalar types (?! {NARROW_IDS} )",
         r"tensors used as indices must be long",
         r"Expected dtype int\d{1,3} [\w/]{0,60} for index",
         r"one_hot is only applicable to index tensor",

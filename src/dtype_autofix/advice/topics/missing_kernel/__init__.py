@@ -1,13 +1,10 @@
 from dtype_autofix.core.registry import Advice
-from dtype_autofix.core.wordings import FLOAT, NOT_FLOAT
+from dtype_autofix.core.wordings import NOT_FLOAT
 
 ADVICE = Advice(
     __name__,
     errors=(
-        rf"not implemented for ' (?: {FLOAT} | {NOT_FLOAT} | Complex )",
-        r"Low precision dtypes not supported",
-        r"Unsupported dtype (?: Half | BFloat16 )",
-        r"input tensor must be either float or double dtype",
+        rf"not implemented for ' (?: Float | Double | {NOT_FLOAT} | UInt | Complex )",
         r"Input dtype must be either a floating point or complex dtype",
         r"only implemented on integer and Boolean-type tensors",
         r"FlashAttention only supports? fp16 and bf16",

@@ -1,0 +1,93 @@
+"""Computes in float32 what torch has no half-precision kernel for."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dtype_autofix.core.engine import Change
+from dtype_autofix.core.events import Repair
+from dtype_autofix.intercept import tracing
+from dtype_autofix.intercept.calls import Call, Plan
+from dtype_autofix.intercept.rules import before, on_refusal, spellings
+from dtype_autofix.numerics import casting, operands
+
+from . import PATCH, tables
+
+_FASTER = "load the model in float32, or move it to a GPU. Either is far faster than float16 on this CPU."
+_CAST_BACK = "compute it in float32 and cast back: op(x.float()).to(x.dtype)."
+_RUNNING_STATISTICS = {"batch_norm": (3, 4), "instance_norm": (3, 4)}
+
+
+def changes(module: ModuleType) -> Iterator[Change]:
+    for always, by_release, decide in (
+        (tables.STAY_FLOAT32, tables.STAY_FLOAT32_BEFORE, _widen),
+        (tables.COME_BACK, tables.COME_BACK_BEFORE, _widen_and_cast_back),
+    ):
+        names = " ".join([always, *(names for release, names in by_release.items() if release > tracing.RELEASE)])
+        yield from on_refusal(torch, spellings(torch, names), decide, spares_fallbacks=True)
+    if tracing.RELEASE < (2, 2):  # These draw a seed before they refuse, so a second try would draw other numbers.
+        yield from before(torch, spellings(torch, tables.DROPOUTS, "input p train"), _widen_dropout, _drops_float16)
+
+
+def _drops_float16(input: Any = None, p: float = 0, train: bool = False) -> bool:
+    return train and 0 < p < 1 and input.dtype is torch.float16 and input.is_cpu and input.numel() > 0
+
+
+def _widen_dropout(call: Call) -> Plan | None:
+    from dtype_autofix.intercept import fallbacks
+
+    return None if fallbacks.has_its_own(PATCH.id, RuntimeError()) else _widen_and_cast_back(call)
+
+
+def _half_of(call: Call) -> torch.dtype | None:
+    """Mixed floats are another fault. But a scalar, and the scales of fake quantization, may be float32."""
+    if "without overflow" in str(call.outcome):  # It would come back as inf.
+        return None
+    dtypes = {each.dtype for each in operands.floats_of(call) if each.dim() or each.dtype is not torch.float32}
+    if "fake_quantize" in call.function.__name__:
+        dtypes.discard(torch.float32)
+    is_one_half = len(dtypes) == 1 and dtypes <= set(casting.HALVES)
+    return dtypes.pop() if is_one_half and call.kwargs.get("out") is None else None
+
+
+def _subject(call: Call) -> str:
+    return f"the operands of {call.function.__name__.strip('_')}, which has no kernel for them"
+
+
+def _widen(call: Call) -> Plan | None:
+    if not (half := _half_of(call)):
+        return None
+    return Plan([Repair(_subject(call), half, torch.float32)], mend=operands.casts(call, torch.float32))
+
+
+def _widen_and_cast_back(call: Call) -> Plan | None:
+    if not (half := _half_of(call)):
+        return None
+    is_slow = half is torch.float16 and tracing.RELEASE < (2, 3) and operands.floats_of(call)[0].is_cpu
+    repairs = [Repair(_subject(call), half, torch.float32, by_hand=_FASTER if is_slow else _CAST_BACK)]
+    casts, first = operands.casts(call, torch.float32), next(operands.tensors_in(operands.first_of(call)), None)
+    finish = functools.partial(_cast_back, half if first is None else first.dtype)
+    written = (0,) if operands.is_in_place(call) else _RUNNING_STATISTICS.get(call.function.__name__, ())
+    if not written:
+        return Plan(repairs, mend=casts, finish=finish)
+    widened = call.replace({place: cast(call.get(place)) for place, cast in casts.items()})
+
+    def write_back(result: Any) -> Any:
+        for place in casts.keys() & set(written):
+            call.args[place].copy_(widened.args[place])
+        return call.args[0] if operands.is_in_place(call) else finish(result)
+
+    return Plan(repairs, call=widened, finish=write_back)
+
+
+def _cast_back(dtype: torch.dtype, result: Any) -> Any:
+    """Indices keep their dtype."""
+    if isinstance(result, tuple):
+        return type(result)([_cast_back(dtype, each) for each in result])
+    return result.to(dtype) if isinstance(result, Tensor) and result.is_floating_point() else result

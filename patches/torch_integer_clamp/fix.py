@@ -1,0 +1,45 @@
+"""Gives an in-place clamp of integers its float bounds as integers, where they are whole numbers."""
+
+from __future__ import annotations
+
+import functools
+import math
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from dtype_autofix.core.engine import Change
+from dtype_autofix.core.events import Repair
+from dtype_autofix.intercept.calls import Call, Decline, Plan
+from dtype_autofix.intercept.rules import on_refusal, spellings
+from dtype_autofix.numerics import casting, values
+
+_NOT_WHOLE = "a bound is not a whole number that the tensor's dtype can hold. Round it the way that you mean."
+
+
+def changes(module: ModuleType) -> list[Change]:
+    table = spellings(torch, "clamp_ clip_", "input min max")
+    table |= spellings(torch, "clamp_min_", "input min") | spellings(torch, "clamp_max_", "input max")
+    return [*on_refusal(torch, table, _make_bounds_whole, spares_fallbacks=True)]
+
+
+def _make_bounds_whole(call: Call) -> Plan | None:
+    tensor = call.get("input")
+    if not casting.is_plain(tensor) or tensor.dtype not in casting.INTEGERS:
+        return None
+    names = [name for name in call.names[1:] if isinstance(call.get(name), float) or casting.is_float(call.get(name))]
+    mend = {name: functools.partial(_as_integer, tensor.dtype, name) for name in names}
+    return Plan([Repair("a bound that is a whole number", "float", tensor.dtype)], mend=mend) if mend else None
+
+
+def _as_integer(dtype: torch.dtype, side: str, bound: Any) -> Any:
+    limits = torch.iinfo(dtype)
+    if not isinstance(bound, float):
+        whole = bound.detach().to(dtype)
+        return values.require(((whole.double() == bound) & (bound.abs() < 2.0**63)).all(), whole, _NOT_WHOLE)
+    # A bound that no value of the dtype can pass, such as inf, clamps nothing.
+    bound = max(bound, limits.min) if side == "min" else min(bound, limits.max)
+    if not (limits.min <= bound <= limits.max and bound == math.floor(bound)):
+        raise Decline(_NOT_WHOLE)
+    return int(bound)

@@ -1,0 +1,48 @@
+"""MultiheadAttention and the Transformer layers: their float masks, and their fused path for inference."""
+
+from __future__ import annotations
+
+import functools
+import math
+
+import torch
+from torch import Tensor
+
+from dtype_autofix.core.engine import Change
+from dtype_autofix.intercept.calls import Call, Plan
+from dtype_autofix.intercept.rules import on_refusal
+from dtype_autofix.numerics import casting, layers
+
+_FUSED = {"_transformer_encoder_layer_fwd": "src embed_dim num_heads qkv_weight"}
+
+
+def changes() -> list[Change]:
+    return [*on_refusal(torch, {"baddbmm": "mask query"}, _cast_mask), *on_refusal(torch, _FUSED, _cast_source)]
+
+
+def _cast_mask(call: Call) -> Plan | None:
+    mask, query = call.get("mask"), call.get("query")
+    if not (layers.adds_an_attention_mask(call) and casting.is_float(mask) and casting.is_float(query)):
+        return None
+    if mask.dtype is query.dtype:
+        return None
+    repair = casting.repair_of("a layer's attention mask", mask.dtype, query.dtype)
+    return Plan([repair], mend={"mask": functools.partial(_saturated, query.dtype)})
+
+
+def _saturated(dtype: torch.dtype, mask: Tensor) -> Tensor:
+    """-1e9 would become -inf in float16, and make NaN of a row that is all padding."""
+    if casting.can_overflow(mask.dtype, dtype):
+        mask = mask.clamp(min=torch.finfo(dtype).min).masked_fill(mask.isneginf(), -math.inf)
+    return casting.to(dtype)(mask)
+
+
+def _cast_source(call: Call) -> Plan | None:
+    source, weight = call.get("src"), call.get("qkv_weight")
+    # TransformerEncoder packs a padded batch into a nested tensor.
+    values = source.values() if type(source) is Tensor and source.is_nested else source
+    if not (casting.is_float(values) and casting.is_float(weight)) or source.dtype is weight.dtype:
+        return None
+    casting.to(weight.dtype)(values)
+    repair = casting.repair_of("a layer's input", source.dtype, weight.dtype)
+    return Plan([repair], call=call.replace(src=source.to(weight.dtype)))

@@ -1,0 +1,25 @@
+from dtype_autofix.core.registry import Advice, Patch
+from dtype_autofix.core.wordings import FLOAT, FLOATS_DIFFER
+
+PATCH = Patch(
+    summary="Promotes mixed floats in lerp, grid_sample, solvers and others.",
+    affected={"torch": ">=2.0"},
+    tested={"torch": "2.13.0"},
+    targets=("torch",),
+    fails_with="for `end`",
+    advice=Advice(
+        __name__,
+        errors=(
+            rf"expected dtype {FLOAT} for .\w{{1,60}}. but got dtype",
+            rf"{FLOAT} did not match {FLOAT}",
+            r"to have the same dtype, but (?: found | got ) (?: A | B | b ) ",
+            r"expected input and grid to have same dtype",
+            r"q tensor must be same dtype as the input",
+        ),
+        shared_errors=(FLOATS_DIFFER["any"],),
+        raised_in=r"grid_sample | cdist | lerp | solve",
+        meaning="an operator got two float dtypes, and needs one.",
+        by_hand="cast the narrower operand up with .float(). Keep a moving average in float32.",
+        left_alone="float16 with bfloat16 has no wider one, and an average in a narrower dtype would not move.",
+    ),
+)

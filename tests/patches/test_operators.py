@@ -1,0 +1,290 @@
+"""Tensor operators, each beside the call corrected by hand. tools/refusals.py goes through all of them."""
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from helpers import ROOT, needs, passes, refused, run, run_code
+
+WIDE = torch.linspace(-1, 1, 9).view(3, 3)
+NARROW, INDEX, MASK = WIDE.bfloat16(), torch.tensor([2, 0, 1]), WIDE > 0
+
+
+def same(got, want):
+    torch.testing.assert_close(got, want, rtol=0, atol=0)
+
+
+class TestNumpy:
+    def test_every_way_into_numpy_is_exact(self, notices):
+        for array in NARROW.numpy(), np.asarray(NARROW), np.stack(list(NARROW)), nn.Parameter(NARROW).numpy(force=True):
+            assert array.dtype == np.float32 and array.tolist() == NARROW.tolist()
+        assert notices
+
+    def test_a_write_raises_instead_of_vanishing(self):
+        for array in NARROW.numpy(), np.asarray(NARROW):
+            with pytest.raises(ValueError, match="read-only"):
+                array[0] = 1
+        assert np.array(NARROW).flags.writeable  # A copy that was asked for.
+
+    def test_other_dtypes_still_share_memory(self, notices):
+        tensor = torch.zeros(2)
+        tensor.numpy()[0] = 1
+        assert tensor[0] == 1 and not notices
+
+    def test_a_tensor_that_needs_a_gradient_keeps_its_error(self):
+        with pytest.raises(RuntimeError, match="requires grad"):
+            nn.Parameter(NARROW).numpy()
+
+
+class TestMatmul:
+    PRODUCTS = (
+        lambda a, b: a @ b,
+        lambda a, b: b[0] @ a,
+        lambda a, b: torch.matmul(input=a, other=b),
+        lambda a, b: a[None].bmm(b[None]),
+        lambda a, b: torch.addmm(b, a, b, alpha=2),
+        lambda a, b: torch.einsum("ij,jk->ik", a, b),
+        lambda a, b: torch.einsum("ij,jk->ik", [a, b]),
+        lambda a, b: torch.tensordot(a, b, ([1], [0])),
+        lambda a, b: torch.linalg.multi_dot([a, b, a]),
+        lambda a, b: b.clone().addmm_(a, a),
+    )
+
+    @pytest.mark.parametrize("product", PRODUCTS)
+    def test_result_and_gradient(self, product, notices):
+        a = NARROW.clone().requires_grad_()
+        got, want = product(a, WIDE), product(a.float(), WIDE)
+        same(got, want)
+        same(*(torch.autograd.grad(result.sum(), a) for result in (got, want)))
+        assert len(notices) == 1
+
+    def test_errors_that_stand(self, notices):
+        with refused("dtype|scalar type", "neither is the wider"):
+            NARROW @ WIDE.half()
+        for other in WIDE.to(torch.int8), torch.ones(2, 2):
+            with pytest.raises(RuntimeError):
+                WIDE @ other
+        assert not notices
+
+    @needs("torch", ">=2.4")
+    @pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+    @pytest.mark.parametrize("product", [*PRODUCTS[:5], lambda a, b: torch.addmm(a[0], b, a)])
+    def test_under_compile(self, product, backend):
+        torch._dynamo.reset()
+        same(torch.compile(product, backend=backend, fullgraph=True)(NARROW, WIDE), product(NARROW.float(), WIDE))
+
+    def test_in_place_the_destination_decides(self, notices):
+        same(NARROW.clone().addmm_(WIDE, WIDE), NARROW.clone().addmm_(NARROW, NARROW))
+        assert "loses precision" in notices[0]
+
+    def test_out_has_to_be_the_widest(self):
+        same(torch.mm(NARROW, WIDE, out=torch.empty(3, 3)), NARROW.float() @ WIDE)
+        with refused("dtype|scalar type", "out="):
+            torch.mm(NARROW, WIDE, out=NARROW.clone())
+
+    def test_inside_a_custom_backward(self):
+        class Project(torch.autograd.Function):
+            forward = staticmethod(lambda ctx, x: x.bfloat16())
+            backward = staticmethod(lambda ctx, gradient: gradient @ WIDE)
+
+        x = WIDE.clone().requires_grad_()
+        same(torch.autograd.grad(Project.apply(x).sum(), x)[0], torch.ones(3, 3) @ WIDE)
+
+
+class TestIndexWrite:
+    WRITES = (
+        lambda x, source: x.__setitem__(INDEX, source) or x,
+        lambda x, source: x.index_put((INDEX,), source, accumulate=True),
+        lambda x, source: x.masked_scatter(MASK, source),
+        lambda x, source: x.masked_scatter_(MASK.long(), source),
+        lambda x, source: x.index_add_(0, INDEX, source=source),
+        lambda x, source: torch.index_copy(x, 0, INDEX, source),
+        lambda x, source: x.scatter_add_(0, INDEX.expand(3, 3), source),
+    )
+
+    @pytest.mark.parametrize("write", WRITES)
+    def test_the_write_happens_once(self, write):
+        same(write(NARROW.clone(), WIDE * 3), write(NARROW.clone(), (WIDE * 3).bfloat16()))
+
+    def test_errors_that_stand_write_nothing(self, notices):
+        ids, half = torch.zeros(3, 3, dtype=torch.int64), torch.zeros(3, 3).half()
+        with refused("dtypes match", "fractions"):
+            ids[INDEX] = WIDE
+        with refused("dtypes match", "inf"):
+            half[INDEX] = WIDE * 1e6
+        assert not ids.any() and not half.any() and not notices
+
+
+class TestMasks:
+    @needs("torch", ">=2.4")
+    def test_integer_masks(self, notices):
+        same(WIDE.masked_fill(MASK.long(), 5), WIDE.masked_fill(MASK, 5))
+        assert "the positions that hold 1" in notices[0]
+        same(torch.where(MASK.int(), WIDE, 0), torch.where(MASK, WIDE, 0))
+        with refused("boolean masks", "other than 0 and 1"):
+            WIDE.masked_fill(~MASK.long(), 5)
+
+
+class TestFill:
+    FILLS = (
+        lambda x, value: x.masked_fill(MASK, value),
+        lambda x, value: x.masked_fill_(MASK.long(), value=value),
+        lambda x, value: x.masked_fill(MASK, torch.tensor(value)),
+        lambda x, value: torch.full_like(x, value),
+        lambda x, value: torch.full((2,), value, dtype=x.dtype),
+        lambda x, value: x.new_full((2,), value),
+        lambda x, value: x.fill_(value),
+        lambda x, value: x.clamp(min=value) + F.pad(x, (1, -1), value=value),
+    )
+
+    @pytest.mark.parametrize("fill", FILLS)
+    @pytest.mark.parametrize(("dtype", "value"), [(torch.float16, -1e9), (torch.bfloat16, torch.finfo().min)])
+    def test_the_minimum_is_written(self, fill, dtype, value, notices):
+        same(fill(WIDE.to(dtype), value), fill(WIDE.to(dtype), torch.finfo(dtype).min))
+        assert any("loses precision" in line for line in notices)
+
+    def test_a_positive_value_keeps_its_error(self):
+        with refused("overflow", "positive"):
+            WIDE.half().masked_fill(MASK, 1e9)
+        with refused("overflow", "positive"):
+            F.pad(WIDE.half(), (1, 1), value=1e9)
+
+    def test_a_line_that_was_repaired_keeps_a_later_value_that_fits(self):
+        assert [WIDE.half().fill_(value)[0, 0] for value in (-1e9, -1e9, -3.0, -torch.inf)] == [
+            -65504,
+            -65504,
+            -3,
+            -torch.inf,
+        ]
+
+
+class TestAverages:
+    def test_a_wider_average_takes_narrower_weights(self):
+        same(WIDE.clone().lerp_(NARROW, 0.1), WIDE.clone().lerp_(NARROW.float(), 0.1))
+        same(NARROW.lerp(WIDE, 0.1), NARROW.float().lerp(WIDE, 0.1))
+
+    @pytest.mark.parametrize("weights", [WIDE, WIDE.half()])
+    def test_a_narrower_average_keeps_its_error(self, weights):
+        with refused("dtype", "Keep the average in float32"):
+            NARROW.clone().lerp_(weights, 0.001)
+
+    @pytest.mark.parametrize("weight", [0.25, [WIDE.abs()] * 4])
+    def test_each_tensor_of_a_list_is_updated_once(self, weight):
+        ends = [WIDE * 3, NARROW * 3, WIDE * 5, NARROW * 5]
+        got, want = ([WIDE.clone() for _ in ends] for _ in range(2))
+        out_of_place = torch._foreach_lerp(got, ends, weight)
+        for _ in range(2):
+            torch._foreach_lerp_(got, ends, weight)
+            torch._foreach_lerp_(want, [end.float() for end in ends], weight)
+            same(got, want)
+        same(out_of_place, torch._foreach_lerp([WIDE] * 4, [end.float() for end in ends], weight))
+
+    def test_a_wrong_shape_earlier_in_the_list_is_not_skipped(self):
+        with pytest.raises(RuntimeError):
+            torch._foreach_lerp_([WIDE.clone(), WIDE.clone()], [torch.ones(5), NARROW], 0.5)
+
+
+class TestHalfKernels:
+    @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+    @pytest.mark.parametrize(
+        ("operator", "comes_back"),
+        [
+            (lambda x: torch.linalg.svd(x).S, False),
+            (lambda x: torch.fft.rfft(x * 6e4).real, False),
+            (lambda x: torch.cdist(x, x * 2), False),
+            (lambda x: x.quantile(0.3), False),
+            (lambda x: torch.view_as_complex(x[:, :2].bfloat16().contiguous()).abs(), False),
+            (lambda x: F.interpolate(x[None, None], 2, mode="bicubic", antialias=True), True),
+            (lambda x: F.avg_pool3d(x[None, None], 1), True),
+        ],
+    )
+    def test_dtype_value_and_gradient(self, operator, comes_back, dtype, notices):
+        x = (WIDE + torch.eye(3)).mul(0.5).to(dtype).requires_grad_()
+        got, want = operator(x), operator(x.float())
+        assert got.dtype is (dtype if comes_back else torch.float32) and "torch_half_kernels" in notices[0]
+        torch.testing.assert_close(got.to(dtype), want.to(dtype), rtol=0.01, atol=0.01)
+        torch.testing.assert_close(
+            *(torch.autograd.grad(each.mean() / 8, x) for each in (got, want)), rtol=0.02, atol=0.02
+        )
+
+    def test_indices_keep_their_dtype(self):
+        factors, pivots = torch.linalg.lu_factor(NARROW + torch.eye(3).bfloat16())
+        assert (factors.dtype, pivots.dtype) == (torch.float32, torch.int32)
+
+    @needs("torch", "<2.2")
+    def test_float16_layers_on_an_old_cpu(self, notices):
+        def run(dtype):
+            torch.manual_seed(0)
+            model = nn.Sequential(nn.Dropout(), nn.Linear(3, 3), nn.BatchNorm1d(3), nn.ReLU(True)).half().to(dtype)
+            return [model(WIDE.half().to(dtype)).half(), model[2].running_mean.half(), torch.rand(1)]
+
+        torch.testing.assert_close(run(torch.float16), run(torch.float32), rtol=0.01, atol=0.01)
+        assert "far faster" in notices[0]
+
+
+UNSIGNED = [pytest.param(getattr(torch, name, None), marks=needs("torch", ">=2.3")) for name in ("uint16", "uint32")]
+
+
+class TestIds:
+    @pytest.mark.parametrize("dtype", [torch.uint8, torch.int16, *UNSIGNED])
+    @pytest.mark.parametrize(
+        "use",
+        [
+            lambda ids, table: F.embedding(ids, table),
+            lambda ids, table: F.embedding(ids, table.clone(), max_norm=1.0),
+            lambda ids, table: F.embedding_bag(ids, table),  # Its offsets pass 255.
+            lambda ids, table: F.embedding_bag(
+                ids[0], table, ids[0, :1] * 0 if ids.dtype.is_signed else torch.tensor([0])
+            ),
+            lambda ids, table: F.one_hot(ids),
+            lambda ids, table: table.gather(0, ids[:, :3]),
+            lambda ids, table: F.cross_entropy(table.T[None].expand(5, 3, 100).mT, ids[:, :3]),
+        ],
+    )
+    def test_ids_are_widened(self, use, dtype, notices):
+        ids, table = torch.randint(100, (5, 90)), torch.randn(100, 3)
+        same(use(ids.to(dtype), table), use(ids, table))
+        assert "(exact)" in notices[0]
+
+    @needs("torch", ">=2.3")
+    def test_labels_that_were_padded_with_minus_100(self):
+        labels, logits = torch.tensor([3, 7, -100]), torch.randn(3, 65536)
+        same(F.cross_entropy(logits[:, :9], labels.to(torch.uint16)), F.cross_entropy(logits[:, :9], labels))
+        with refused("Long", "wraps around"):
+            F.cross_entropy(logits, labels.to(torch.uint16))
+
+
+class TestClamp:
+    @pytest.mark.parametrize("bound", [19.0, torch.tensor(19.0), torch.tensor([19.0, 19, 19]).bfloat16()])
+    def test_a_whole_number(self, bound):
+        cells = torch.tensor([3, 20, -1])
+        assert cells.clamp_(max=bound) is cells and cells.clamp_(0.0, torch.inf).tolist() == [3, 19, 0]
+
+    @pytest.mark.parametrize("bound", [18.5, torch.tensor(18.5), torch.nan, -1.0, torch.tensor(300.0)])
+    def test_any_other_bound_keeps_its_error(self, bound):
+        cells = torch.tensor([3, 20], dtype=torch.uint8)
+        with refused("can't be cast", "whole number"):
+            cells.clamp_(max=bound)
+        assert cells.tolist() == [3, 20]
+
+
+@pytest.mark.parametrize(
+    ("switch", "call"),
+    [
+        ("torch_mask_arithmetic", "torch.where(torch.tensor([1, 0]), 1, 2)"),
+        ("torch_layer_input", "Conv1D(2, 2)(torch.ones(2).double())"),
+    ],
+)
+def test_a_released_switch_still_turns_off_what_it_covered(switch, call):
+    code = f"import pytest, torch; from transformers.pytorch_utils import Conv1D; pytest.raises(RuntimeError, lambda: {call})"
+    assert "dtype-autofix" not in passes(run_code(code, DTYPE_AUTOFIX_DISABLE=switch)).stderr
+
+
+@needs("torch", ">=2.4")
+@pytest.mark.parametrize("disabled", ["", "torch_half_kernels"])
+def test_a_sample_of_torchs_own_refusals(disabled):
+    """The second run shows that the check can fail."""
+    done = run(ROOT / "tools/refusals.py", "--sample", 12 if disabled else 110, DTYPE_AUTOFIX_DISABLE=disabled)
+    assert done.returncode == bool(disabled) and "layers:" in done.stdout, done.stdout + done.stderr
