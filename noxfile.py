@@ -115,6 +115,13 @@ def harm(session):
 
 
 @nox.session
+def refusals(session):
+    """Give torch's own samples wrong dtypes, and compare the repairs with casts by hand."""
+    install_stack(session, "current")
+    session.run("python", "tools/refusals.py", *session.posargs)
+
+
+@nox.session
 def benchmark(session):
     install_stack(session, "current")
     session.run("python", "tools/benchmark.py", *session.posargs)

@@ -106,7 +106,7 @@ def observe(run, precision):
         with torch.autocast("cpu", torch.bfloat16, enabled=precision == "autocast"):
             output, leaves = run()
         outputs = [leaf for leaf in torch.utils._pytree.tree_leaves(output) if isinstance(leaf, torch.Tensor)]
-        losses = [each.float().square().sum() for each in outputs if each.requires_grad]
+        losses = [each.to_dense().abs().float().square().sum() for each in outputs if each.requires_grad]
         leaves = [leaf for leaf in leaves if leaf.requires_grad]
         gradients = torch.autograd.grad(sum(losses), leaves, allow_unused=True) if losses and leaves else ()
         tensors = [*outputs, *(gradient for gradient in gradients if gradient is not None), torch.get_rng_state()]
@@ -122,7 +122,8 @@ def digest(tensors):
     total = hashlib.sha256()
     for tensor in tensors:
         total.update(f"{tensor.dtype}{tensor.shape}".encode())
-        flat = tensor.detach().to_dense().flatten().clone(memory_format=torch.contiguous_format)
+        flat = tensor.detach().to_dense().resolve_conj().resolve_neg().flatten()
+        flat = flat.clone(memory_format=torch.contiguous_format)
         total.update(flat.view(torch.uint8).numpy().tobytes())
     return total.hexdigest()
 

@@ -23,6 +23,7 @@ STACKS = {
 SHOWN, ABSENT, CANNOT_RUN = "repaired", "not needed", "inconclusive"
 
 ANY_TORCH = ["layer_input", "loss_dtypes", "numpy_bf16", "matmul", "index_write", "mask_arithmetic", "fill_overflow"]
+ANY_TORCH += ["half_kernels", "mixed_floats", "integer_masks", "integer_clamp", "narrow_ids"]
 SDPA = ["sdpa_mask", "sdpa_qkv"]
 FLOAT16_TRAINING = ["grad_scaler", "fp16_epsilon", "fp16_master_weights"]
 TRANSFORMERS_4_8 = "transformers==4.8.2 tokenizers==0.10.3 huggingface-hub==0.0.12"

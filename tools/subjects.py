@@ -12,12 +12,6 @@ from torch.testing._internal.common_modules import module_db
 from torch.utils._pytree import tree_leaves
 from transformers.models.auto import modeling_auto
 
-LAYERS = re.compile(r"nn\.(Lazy)?(Linear|Conv|\w+Norm|\w+Loss|Transformer|MultiheadAttention)")
-OPERATORS = re.compile(
-    r"nn\.functional\.(scaled_dot|\w*loss|\w*cross_entropy|kl_div)"
-    r"|(__rsub__|__rmatmul__|matmul|mm|bmm|mv|dot|inner|addmm|baddbmm|einsum|tensordot|where|fill|full|full_like"
-    r"|new_full|masked_(fill|scatter|select)|index_(put|add|copy|fill)|scatter|scatter_add|scatter_reduce)$"
-)
 MAX_WEIGHTS = 12_000_000
 DEPTH = r"(num_hidden_layers|num_layers|n_layers?|(en|de)coder_layers|^depths?)$"
 WIDTH = r"(hidden_sizes?|d_model|n_embd|embed_dim|embedding_size|^dim|hidden_dim|emb_dim)$"
@@ -111,7 +105,7 @@ def inputs_for(model, is_causal, dtype):
 
 
 def layers():
-    return {f"layer/{info.name}": functools.partial(layer_runs, info) for info in module_db if LAYERS.match(info.name)}
+    return {f"layer/{info.name}": functools.partial(layer_runs, info) for info in module_db}
 
 
 def layer_runs(info, precision):
@@ -131,7 +125,8 @@ def run_layer(info, sample, training, precision):
 
 
 def operators():
-    chosen = (info for info in op_db if OPERATORS.match(info.name))
+    """All of them, since a wrapped builtin is also called from operators of other names."""
+    chosen = (info for info in op_db if "empty" not in info.name)  # Those return whatever was in the memory.
     return {f"op/{info.full_name}": functools.partial(operator_runs, info) for info in chosen}
 
 
@@ -142,10 +137,17 @@ def operator_runs(info, precision):
         for sample in info.sample_inputs("cpu", dtype, requires_grad=info.supports_autograd):
             for variant in filter(None, (info.op, info.method_variant)):
                 yield functools.partial(run_operator, variant, sample)
+            if info.inplace_variant and isinstance(sample.input, torch.Tensor):
+                yield functools.partial(run_in_place, info.inplace_variant, sample)
 
 
 def run_operator(variant, sample):
     return variant(sample.input, *sample.args, **sample.kwargs), tensors_in([sample.input, sample.args, sample.kwargs])
+
+
+def run_in_place(variant, sample):
+    output = variant(sample.input.clone(), *sample.args, **sample.kwargs)
+    return output, tensors_in([sample.input, sample.args, sample.kwargs])
 
 
 def tensors_in(tree):

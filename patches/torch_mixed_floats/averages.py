@@ -59,7 +59,12 @@ def _promote_each(call: Call) -> Plan | None:
     retry = Call(call.function, (*columns[:2], columns[2] if is_listed else weights), {}, call.tracer)
     if not in_place:
         return Plan(repairs, call=retry)
-    return Plan(repairs, call=retry, finish=lambda result: _count_as_changed(updated) or (result and starts))
+
+    def finish(result: Any) -> Any:
+        _count_as_changed(updated)
+        return result and starts
+
+    return Plan(repairs, call=retry, finish=finish)
 
 
 def _mended(row: tuple[Any, ...], plan: Plan | None) -> list[Any]:

@@ -54,14 +54,14 @@ def test_any_other_statement_is_repaired(body, tmp_path, notices):
 
 def test_a_function_that_is_handed_to_assert_raises(notices):
     unittest.TestCase().assertRaises(RuntimeError, torch.mm, NARROW, WIDE)
-    pytest.raises(RuntimeError, torch.mm, NARROW, WIDE)
+    pytest.raises(RuntimeError, torch.mm, NARROW, WIDE)  # noqa: RUF061
     assert not notices
 
 
 @needs("torch", ">=2.4")
 def test_a_compiled_statement_with_a_fallback_is_not_repaired(tmp_path, notices):
     torch._dynamo.reset()
-    attempt = define("try:\n  return a.numel() + a @ b\nexcept RuntimeError:\n  return a", tmp_path / "program.py")
+    attempt = define("try:\n  return a[None].bmm(b[None])\nexcept RuntimeError:\n  return a", tmp_path / "program.py")
     try:
         assert torch.compile(attempt, backend="aot_eager")(NARROW, WIDE) is NARROW
     except RuntimeError as error:  # Without the package too, some releases compile the handler away.

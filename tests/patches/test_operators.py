@@ -278,7 +278,8 @@ class TestClamp:
     ],
 )
 def test_a_released_switch_still_turns_off_what_it_covered(switch, call):
-    code = f"import pytest, torch; from transformers.pytorch_utils import Conv1D; pytest.raises(RuntimeError, lambda: {call})"
+    code = "import pytest, torch; from transformers.pytorch_utils import Conv1D\n"
+    code += f"pytest.raises(RuntimeError, lambda: {call})"
     assert "dtype-autofix" not in passes(run_code(code, DTYPE_AUTOFIX_DISABLE=switch)).stderr
 
 

@@ -93,7 +93,8 @@ def as_source(number, path, sample):
     args, kwargs = tree_map(named, sample)
     callee = f"{args[0]}.{path.partition('.')[2]}" if path.startswith("Tensor.") else f"torch.{path}"
     arguments = [*map(repr, args[path.startswith("Tensor.") :]), *(f"{key}={value!r}" for key, value in kwargs.items())]
-    return f"def call_{number}({', '.join(names)}):\n    return {callee}({', '.join(arguments)}){'.zero_()' * ('empty' in path)}\n"
+    cleared = ".zero_()" if "empty" in path else ""
+    return f"def call_{number}({', '.join(names)}):\n    return {callee}({', '.join(arguments)}){cleared}\n"
 
 
 def seen_by_a_mode(function, call, tensors):

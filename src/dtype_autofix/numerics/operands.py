@@ -22,7 +22,7 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
 
 
 def by_place(call: Call) -> dict[Any, Any]:
-    return {**dict(enumerate(call.args)), **call.kwargs}  # type: ignore[dict-item]
+    return {**dict(enumerate(call.args)), **call.kwargs}
 
 
 def floats_of(call: Call) -> list[Tensor]:
