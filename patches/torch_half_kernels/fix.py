@@ -30,7 +30,7 @@ def changes(module: ModuleType) -> Iterator[Change]:
         (tables.COME_BACK, tables.COME_BACK_BEFORE, _widen_and_cast_back),
     ):
         names = " ".join([always, *(names for release, names in by_release.items() if release > tracing.RELEASE)])
-        yield from on_refusal(torch, spellings(torch, names), decide, spares_fallbacks=True)
+        yield from on_refusal(torch, spellings(torch, names), decide, spares_fallbacks=True, is_last_resort=True)
     if tracing.RELEASE < (2, 2):  # These draw a seed before they refuse, so a second try would draw other numbers.
         yield from before(torch, spellings(torch, tables.DROPOUTS, "input p train"), _widen_dropout, _drops_float16)
 

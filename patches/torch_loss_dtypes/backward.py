@@ -73,10 +73,10 @@ def _give_a_gradient(call: Call) -> Plan | None:
     mended.detach().copy_(loss.detach())
     name, odd = ("input", input) if target.dtype is dtype else ("target", target)
     repair = Repair(f"a loss's {name}", odd.dtype, dtype, casting.rounds_integers(odd, dtype))
-    if (
-        call.tracer in ("graph", "jit") and tracing.compiler_backend() is None
-    ):  # The graph will be run without this package's hook.
+    if call.tracer in ("graph", "jit") and tracing.compiler_backend() is None:
+        # The graph will be run without this package's hook.
         return Plan([repair], finish=lambda _: mended)
     site = callsites.innermost()
-    mended.register_hook(torch.utils.hooks.unserializable_hook(lambda _: guard.announce(PATCH.id, repair, site)))
+    # Not a hook on the tensor, of which torch.save would warn.
+    mended.grad_fn.register_prehook(lambda _: guard.announce(PATCH.id, repair, site))
     return Plan(finish=lambda _: mended)

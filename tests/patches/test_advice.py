@@ -14,9 +14,9 @@ FLOATS, IDS = torch.ones(2, 2), torch.ones(2, 2, dtype=torch.int64)
 HALVES, IMAGE = FLOATS.bfloat16(), torch.ones(1, 2, 2, 2, dtype=torch.uint8)
 OTHER_HALVES, HUGE = FLOATS.half(), FLOATS.double() * 1e300
 ERRORS = [
-    ("torch_matmul", lambda: OTHER_HALVES @ HALVES),
-    ("torch_matmul", lambda: torch.einsum("ij,jk", OTHER_HALVES, HALVES)),
-    ("torch_matmul", lambda: torch.bmm(OTHER_HALVES[None], HALVES[None])),
+    ("torch_matmul", lambda: HALVES @ OTHER_HALVES),
+    ("torch_matmul", lambda: torch.einsum("ij,jk", HALVES, OTHER_HALVES)),
+    ("torch_matmul", lambda: torch.bmm(HALVES[None], OTHER_HALVES[None])),
     ("torch_numpy_bf16", lambda: torch.Tensor.numpy.__wrapped__(HALVES)),
     ("torch_index_write", lambda: FLOATS.index_put((IDS[0],), HUGE)),
     ("torch_index_write", lambda: FLOATS.masked_scatter(IDS > 0, HUGE)),

@@ -58,15 +58,11 @@ def test_a_function_that_is_handed_to_assert_raises(notices):
     assert not notices
 
 
-@needs("torch", ">=2.4")
+@needs("torch", ">=2.13")  # Older releases compile the handler away, without the package too.
 def test_a_compiled_statement_with_a_fallback_is_not_repaired(tmp_path, notices):
     torch._dynamo.reset()
     attempt = define("try:\n  return a[None].bmm(b[None])\nexcept RuntimeError:\n  return a", tmp_path / "program.py")
-    try:
-        assert torch.compile(attempt, backend="aot_eager")(NARROW, WIDE) is NARROW
-    except RuntimeError as error:  # Without the package too, some releases compile the handler away.
-        assert "dtype" in str(error) or "scalar type" in str(error)
-    assert not notices
+    assert torch.compile(attempt, backend="aot_eager")(NARROW, WIDE) is NARROW and not notices
 
 
 @pytest.mark.parametrize(("enabled", "answer"), [("", "refused"), ("torch_mask_arithmetic", "tensor([1, 2])")])

@@ -97,7 +97,7 @@ def test_a_narrowing_cast_under_vmap_and_grad():
     layer, x = nn.Linear(4, 4), torch.randn(3, 4).double()
     gradients = torch.func.vmap(torch.func.grad(lambda row: layer(row).sum()))
     assert torch.equal(gradients(x).float(), gradients(x.float()))
-    with refused("same dtype", "inf"):
+    with refused("same dtype|scalar type", "inf"):
         gradients(x * 1e300)
 
 

@@ -235,9 +235,7 @@ class TestIds:
             lambda ids, table: F.embedding(ids, table),
             lambda ids, table: F.embedding(ids, table.clone(), max_norm=1.0),
             lambda ids, table: F.embedding_bag(ids, table),  # Its offsets pass 255.
-            lambda ids, table: F.embedding_bag(
-                ids[0], table, ids[0, :1] * 0 if ids.dtype.is_signed else torch.tensor([0])
-            ),
+            lambda ids, table: F.embedding_bag(ids[0], table, torch.zeros(1, dtype=ids.dtype)),
             lambda ids, table: F.one_hot(ids),
             lambda ids, table: table.gather(0, ids[:, :3]),
             lambda ids, table: F.cross_entropy(table.T[None].expand(5, 3, 100).mT, ids[:, :3]),

@@ -170,7 +170,7 @@ USES = {
     "spectral norm": lambda m, x, y: under_autocast(parametrizations.spectral_norm(m.linear))(x.bfloat16()),
     "lazy": lambda m, x, y: nn.LazyLinear(2).to(torch.float32)(x),
     "bags": lambda m, x, y: (compiled(bag := nn.EmbeddingBag(4, 2), y[None]), torch.jit.script(bag)(y[None])),
-    "recurrent": lambda m, x, y: (compiled(lstm := nn.LSTM(8, 2), x), torch.jit.script(lstm)(x)),
+    "recurrent": lambda m, x, y: (compiled(lstm := nn.LSTM(8, 2), x), torch.jit.script(nn.Sequential(lstm))(x)),
     "multi-label": lambda m, x, y: (
         compiled(loss := nn.MultiLabelSoftMarginLoss(), x, x),
         torch.jit.script(loss)(x, x),

@@ -149,7 +149,7 @@ def _verify(args: argparse.Namespace) -> int:
             raise UsageError(settings.unknown_id(name, patches))
     current = registry.current_settings()
     if current.mode == "off":  # Trying the package before turning it on is what this command is for.
-        current = dataclasses.replace(current, mode="on")
+        current = current._replace(mode="on")
     ids = args.ids or [patch.id for patch in patches.values() if gates.gate(patch, current).is_open]
     if not ids:
         print("No patch applies here. `dtype-autofix list` says why.", file=sys.stderr)

@@ -77,10 +77,11 @@ def _finished_module(name: str) -> ModuleType | None:
 
 def _apply(patch: registry.Patch, module: ModuleType) -> None:
     if gates.gate(patch, registry.current_settings()).is_open:
-        for change in list(importlib.import_module(f"{patch.advice.module}.fix").changes(module)):
-            with _lock:
-                change.apply(patch.id)
-                _applied[patch.id].append(change)
+        patch_id, changes = patch.id, list(importlib.import_module(f"{patch.advice.module}.fix").changes(module))
+        with _lock:
+            for change in changes:
+                change.apply(patch_id)
+                _applied[patch_id].append(change)
 
 
 def _skip(patch_id: str, reason: str) -> None:

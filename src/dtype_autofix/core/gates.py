@@ -31,13 +31,19 @@ def installed_version(library: str) -> str | None:
     """None if the library is absent, and UNKNOWN if it can be imported but does not state a version."""
     try:
         # Not the importlib_metadata backport, whose import replaces the finder of the whole process.
-        return next(filter(None, (found.version for found in importlib.metadata.distributions(name=library))))
+        return next(filter(None, map(_version_of, importlib.metadata.distributions(name=library))))
     except Exception:  # There is no dist-info folder, or it is broken.
         if library in sys.modules:
             return str(getattr(sys.modules[library], "__version__", UNKNOWN))
         spec = importlib.util.find_spec(library)
         # A folder of saved adapters beside the script is a namespace package, not the library.
         return UNKNOWN if spec and spec.origin else None
+
+
+def _version_of(distribution: importlib.metadata.Distribution) -> str:
+    """`distribution.version` parses the library's whole README too, which takes a tenth of the hook's time."""
+    text = distribution.read_text("METADATA") or distribution.read_text("PKG-INFO") or ""
+    return text.partition("\nVersion:")[2].partition("\n")[0].strip()
 
 
 def release(version: str) -> Version | None:

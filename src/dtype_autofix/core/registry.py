@@ -6,15 +6,13 @@ import functools
 import importlib
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from dtype_autofix.core import settings
 
 
-@dataclass(frozen=True)
-class Advice:
+class Advice(NamedTuple):
     """What a user is told about one fault. The README.md in the same folder is its page."""
 
     module: str
@@ -44,8 +42,7 @@ class Advice:
         return Path(importlib.import_module(self.module).__path__[0])
 
 
-@dataclass(frozen=True)
-class Patch:
+class Patch(NamedTuple):
     summary: str
     affected: Mapping[str, str]
     """Each library that the fault needs, with its affected releases as a version specifier."""
@@ -58,7 +55,7 @@ class Patch:
     advice: Advice
     opt_in: bool = False
     links: tuple[str, ...] = ()
-    parts: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
+    parts: Mapping[str, Mapping[str, str]] = {}
     """For a patch whose repairs are needed on different releases: each one's name, and its own `affected`."""
     split_from: str = ""
     """A released patch that used to make this repair, and whose id therefore still turns it on and off."""

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import difflib
 import os
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from typing import NamedTuple
 
 MODES = ("on", "off", "all", "strict")
 _OFF = ("off", "0", "false", "no")  # The import hook has a copy, since it may not import this module.
 
 
-@dataclass(frozen=True)
-class Settings:
+class Settings(NamedTuple):
     mode: str
     disabled: frozenset[str]
     enabled: frozenset[str]
@@ -44,6 +42,8 @@ def read(patch_ids: Collection[str], environ: Mapping[str, str] = os.environ) ->
 
 
 def unknown_id(name: str, known: Collection[str]) -> str:
+    import difflib
+
     name = name[:80]
     (nearest,) = difflib.get_close_matches(name, known, n=1, cutoff=0)
     return f"no patch is called {name!r}. Did you mean {nearest}?"

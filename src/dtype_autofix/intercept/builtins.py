@@ -7,7 +7,7 @@ import inspect
 import operator
 import sys
 from collections import defaultdict
-from types import FunctionType
+from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
 import torch
@@ -21,6 +21,7 @@ from dtype_autofix.intercept.shortcuts import Shortcuts
 
 _NAMESPACES = ("functional", "nn.functional", "linalg", "fft", "special")
 _PRIVATE_NAMESPACES = ("_C", "_C._nn", "_C._linalg", "_C._fft", "_C._special")
+_PLAIN = (Tensor, torch.nn.Parameter)
 _SEQUENCES = frozenset([list, tuple])
 _has_override = torch.overrides.has_torch_function
 _tracers: set[str] = set()
@@ -86,10 +87,16 @@ class Builtin(targets.Target):
     def alert(self) -> None:
         self.is_alert, self.given = True, ""
 
+    @functools.cached_property
+    def _takes_lists(self) -> bool:
+        """Looking through a call's arguments for lists would cost more than the rest of the wrapper."""
+        schemas = repr(torch._C._jit_get_schemas_for_operator(f"aten::{self.original.__name__}"))
+        return schemas == "[]" or "Tensor[]" in schemas or "Tensor?[]" in schemas or ")[]" in schemas
+
     def wants_a_look(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-        if self._shortcuts or not (args and type(args[0]) is Tensor) or (_tracers and _is_being_recorded()):
+        if self._shortcuts or not (args and type(args[0]) in _PLAIN) or (_tracers and _is_being_recorded()):
             return True
-        if _has_override(args if not kwargs and _SEQUENCES.isdisjoint(map(type, args)) else _flattened(args, kwargs)):
+        if _has_override(_flattened(args, kwargs) if kwargs or self._takes_lists else args):
             return True
         try:
             for test in self.tests:
@@ -115,7 +122,7 @@ class Builtin(targets.Target):
             outcome = self._shortcuts.take(self.wrapper if self.rules[1:] else self.original, args, kwargs, 2)
             if outcome is not dispatch.UNTOUCHED:
                 return outcome
-        if is_being_recorded or not (args and type(args[0]) is Tensor):
+        if is_being_recorded or not (args and type(args[0]) in _PLAIN):
             tracer = guarded("the test for tracers", tracing.tracer, operands)
             if tracer and tracer is not FAILED:
                 return dispatch.attempt(self.rules, Call(self.original, args, kwargs, tracer))
@@ -182,7 +189,7 @@ def _flattened(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
     return values
 
 
-for _helper in Builtin.wants_a_look, _is_being_recorded, _flattened:
+for _helper in Builtin.wants_a_look, vars(Builtin)["_takes_lists"].func, _is_being_recorded, _flattened:
     dynamo.skip_frames_of(_helper)
 
 
@@ -214,6 +221,6 @@ def _places_by_id() -> dict[int, list[tuple[Any, str]]]:
     places = defaultdict(list)
     for owner in (*modules, getattr(torch.nn.modules.rnn, "_rnn_impls", {})):
         for name, value in (owner if isinstance(owner, dict) else vars(owner)).items():
-            if inspect.isbuiltin(value):
+            if type(value) is BuiltinFunctionType:
                 places[id(value)].append((owner, name))
     return places

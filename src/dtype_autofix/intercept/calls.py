@@ -76,5 +76,7 @@ class Rule(NamedTuple):
     """On refusal: whether torch's kernel is sure to refuse the call. A tracer never gets as far as that kernel."""
     spares_fallbacks: bool = False
     """On refusal: whether to stand aside for a statement that expects the error."""
+    is_last_resort: bool = False
+    """On refusal: the rule cannot tell its fault from the operands, so the other rules are asked first."""
     given: str = ""
     """Before a call: an optional argument, without which `when` is sure to be false."""

@@ -18,9 +18,9 @@ from dtype_autofix.intercept.views import View
 
 # torch fills these as it is imported, which is before anything is wrapped.
 _TABLES_OF_BUILTINS = {
-    "torch.nn.parameter": "UninitializedTensorMixin._allowed_methods",
-    "torch.ao.quantization.utils": "func_list",
-    "torch.ao.quantization.qconfig_mapping": "_FIXED_QPARAMS_OP_TO_OBSERVER",
+    "torch.nn.parameter": operator.attrgetter("UninitializedTensorMixin._allowed_methods"),
+    "torch.ao.quantization.utils": operator.attrgetter("func_list"),
+    "torch.ao.quantization.qconfig_mapping": operator.attrgetter("_FIXED_QPARAMS_OP_TO_OBSERVER"),
 }
 _originals: dict[int, Function] = {}
 """By the id of their wrappers."""
@@ -69,7 +69,7 @@ def _cached_functions(module: ModuleType) -> list[Any]:
 
 
 def _add_to_tables(module: ModuleType, wrapper: Function, original: Function) -> None:
-    table = operator.attrgetter(_TABLES_OF_BUILTINS[module.__name__])(module)
+    table = _TABLES_OF_BUILTINS[module.__name__](module)
     if original not in table:
         return
     if isinstance(table, dict):

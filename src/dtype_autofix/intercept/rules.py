@@ -26,9 +26,12 @@ def on_refusal(
     decide: Decide,
     foresee: Callable[[Call], bool] | None = None,
     spares_fallbacks: bool = False,
+    is_last_resort: bool = False,
 ) -> list[AddRule]:
     """The rule sees only calls that have raised. Nearly every rule is of this kind."""
-    return _rows(owner, table, Rule("", dispatch.ON_REFUSAL, (), decide, None, foresee, spares_fallbacks))
+    return _rows(
+        owner, table, Rule("", dispatch.ON_REFUSAL, (), decide, None, foresee, spares_fallbacks, is_last_resort)
+    )
 
 
 def before(
@@ -108,7 +111,7 @@ class AddRule:
 
     def apply(self, patch_id: str) -> None:
         function = self._current()
-        self._rule = self._rule._replace(patch=patch_id)
+        self._rule = Rule(patch_id, *self._rule[1:])
         self._target = targets.by_wrapper.get(function) or (self._kind or targets.Target)(
             self._owner, self._name, function
         )

@@ -63,14 +63,19 @@ class Target:
     def named(self, wrapper: Any, name: str, namespace: dict[str, Any]) -> Function:
         """Each wrapper gets code of its own, since dynamo tells functions apart by their code."""
         copy = FunctionType(wrapper.__code__.replace(co_name=name), namespace, name, None, wrapper.__closure__)
-        return functools.update_wrapper(copy, self.original)
+        if inspect.isbuiltin(original := self.original) or inspect.ismethoddescriptor(original):
+            # update_wrapper is slow to find out what a builtin lacks, and there are hundreds of them.
+            vars(copy)["__wrapped__"], copy.__name__, copy.__doc__ = original, original.__name__, original.__doc__
+            return copy
+        return functools.update_wrapper(copy, original)
 
     def repair(self, args: tuple[Any, ...], kwargs: dict[str, Any], error: Exception) -> Any:
         return dispatch.repair(self.rules, Call(self.original, args, kwargs), error)
 
     def set_rules(self, rules: list[Rule]) -> None:
         """In order of stage, so that a rule for after the call encloses the others, and then of patch id."""
-        had_rules, self.rules = bool(self.rules), tuple(sorted(rules, key=lambda rule: (rule.stage, rule.patch)))
+        had_rules = bool(self.rules)
+        self.rules = tuple(sorted(rules, key=lambda rule: (rule.stage, rule.is_last_resort, rule.patch)))
         self.tests = [rule.when for rule in rules if rule.stage != dispatch.ON_REFUSAL]
         if rules and not had_rules:
             self.bind()

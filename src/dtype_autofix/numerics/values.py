@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import weakref
 from collections.abc import Callable
@@ -30,13 +31,8 @@ def read(tensor: Tensor) -> Any:
 
 def require(condition: Tensor, value: Tensor, otherwise: str) -> Tensor:
     """`value`, if the condition holds. If not, the rule declines. A graph cannot branch, so it raises as it runs."""
-    if not tracing.values_are_hidden(condition) and torch._C._functorch.is_functorch_wrapped_tensor(condition):
-        while torch._C._functorch.is_functorch_wrapped_tensor(condition):
-            condition = torch._C._functorch.get_unwrapped(condition)
-        with torch._C._DisableFuncTorch():  # Under vmap, it has to hold for the whole batch.
-            holds = bool(condition.all())
-    else:
-        holds = read(condition)
+    is_batched = not tracing.values_are_hidden(condition) and torch._C._functorch.is_functorch_wrapped_tensor(condition)
+    holds = _holds_for_the_whole_batch(condition) if is_batched else read(condition)
     if holds is not None:
         if not holds:
             raise Decline(otherwise)
@@ -49,6 +45,14 @@ def require(condition: Tensor, value: Tensor, otherwise: str) -> Tensor:
     _define_operator()
     # The product keeps the check from being removed as dead code.
     return value * torch.ops.dtype_autofix.require(condition, f"{PREFIX} {otherwise}")
+
+
+def _holds_for_the_whole_batch(condition: Tensor) -> bool:
+    while torch._C._functorch.is_functorch_wrapped_tensor(condition):
+        condition = torch._C._functorch.get_unwrapped(condition)
+    guard = torch._C._DisableFuncTorch()  # In torch 2.0 it acts for as long as it lives.
+    with guard if hasattr(guard, "__enter__") else contextlib.nullcontext():
+        return bool(condition.all())
 
 
 @functools.cache
