@@ -1,30 +1,43 @@
-"""Warns, once, when an optimizer is about to divide float16 moments by zero."""
+"""Warns, once for each optimizer, when it is about to divide float16 moments by zero."""
 
 from __future__ import annotations
 
+import weakref
 from types import ModuleType
 from typing import Any
 
+import torch
+
 from dtype_autofix.core.engine import Change
-from dtype_autofix.intercept import dispatch, guard
+from dtype_autofix.core.events import Concern
+from dtype_autofix.intercept import dispatch, guard, optimizers
+from dtype_autofix.intercept.calls import Call
 from dtype_autofix.numerics import epsilon
 
 from . import PATCH
 
-_warned = False
+_warned: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def changes(module: ModuleType) -> list[Change]:
-    # After any repair, so that it has nothing to say about weights that are float32 by now.
-    return [*epsilon.at_first_step(dispatch.AFTER, _warn)]
+    # It runs after any repair, so that it has nothing to say about weights that are float32 by now.
+    return [*optimizers.before_update(_warn, _needs_a_look, dispatch.AFTER)]
 
 
-def _warn(optimizer: Any, weights: list[Any]) -> None:
-    global _warned
-    if not _warned:
-        guard.warn_of(
-            PATCH.id,
-            f"{type(optimizer).__name__} steps {len(weights)} float16 tensors with an eps that is 0 in float16, so "
-            "they can become NaN or inf with no error. DTYPE_AUTOFIX_ENABLE=torch_fp16_master_weights repairs this.",
-        )
-        _warned = True
+def _needs_a_look(optimizer: Any) -> bool:
+    return epsilon.is_at_risk(optimizer) and optimizer not in _warned
+
+
+def _warn(call: Call) -> None:
+    optimizer = call.get("optimizer")
+    if not (epsilon.is_at_risk(optimizer) and epsilon.would_be_ruined(call)):
+        return
+    reason = call.get("notes").get("not repaired", "torch_fp16_master_weights would repair this, but it is off.")
+    message = (
+        f"{type(optimizer).__name__} is about to ruin float16 weights with no error, because its second moment and "
+        f"its eps are both 0 in float16. Not repaired: {reason}"
+    )
+    concern = Concern("warning", "the trainable weights", torch.float16, message)
+    guard.refuse_if_strict(PATCH.id, concern)
+    guard.warn_of(PATCH.id, concern)
+    _warned.add(optimizer)

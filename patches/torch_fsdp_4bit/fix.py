@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 from dtype_autofix.core.engine import Change
-from dtype_autofix.core.events import Repair, dtype_name
+from dtype_autofix.core.events import Concern, Repair, dtype_name
 from dtype_autofix.intercept import guard
 from dtype_autofix.intercept.calls import Call, Decline, Plan
 from dtype_autofix.intercept.rules import before
@@ -51,7 +51,7 @@ def _lay_out(call: Call) -> Plan | None:
         plan = layout.plan(unit)
     except Decline as reason:
         if unit.flattens:
-            guard.warn_of(PATCH.id, f"casts will corrupt the packed 4-bit weights, and {reason}")
+            _warn(f"casts will corrupt the packed 4-bit weights, and {reason}")
         raise
     layer, dtype = next(iter(plan.storage.items()))
     subject = "packed 4-bit weights" + (", kept apart from weights that get cast" if plan.own_units else "")
@@ -114,12 +114,17 @@ def _own_unit(child: nn.Module, state: Any, precision: Any, arguments: dict[str,
     )
 
 
+def _warn(message: str) -> None:
+    concern = Concern("warning", "packed 4-bit weights", torch.uint8, message)
+    guard.refuse_if_strict(PATCH.id, concern)
+    guard.warn_of(PATCH.id, concern)
+
+
 def _warn_of_late_cast(call: Call) -> None:
     handle = call.args[0]
     if _storage.pop(handle) is not handle.flat_param.dtype:
         _storage.clear()  # The other units were cast by the same line.
-        guard.warn_of(
-            PATCH.id,
+        _warn(
             "packed 4-bit weights were cast after FSDP flattened them, which corrupts them. Give the trainable "
             "weights units of their own, and cast only those.",
         )

@@ -21,7 +21,7 @@ def test_a_killed_job_keeps_its_first_record(sandbox, tmp_path):
     log = tmp_path / "new/log"
     sandbox.run(REPEAT.format(2) + "import os; os.kill(os.getpid(), 9)", DTYPE_AUTOFIX_LOG=log, RANK=5)
     (record,) = records(log)
-    assert record.keys() == json.loads((STORED / "version1.jsonl").read_text().splitlines()[0]).keys()
+    assert record.keys() == {*json.loads((STORED / "version1.jsonl").read_text().splitlines()[0]), "kind", "message"}
     assert [record[name] for name in ("patch", "file", "line", "rank")] == ["toy_halved", "<string>", 2, 5]
 
 
@@ -55,6 +55,28 @@ def test_a_log_in_format_1_opens_whole():
     assert (line["count"], line["ranks"], line["processes"], line["precision_lost"]) == (11, [0, 1], 2, True)
     assert merged["unreadable"] == []
     assert "/jobs/train.py:41" in report(STORED).stdout and "ranks 0-1" in report(STORED).stdout
+
+
+@pytest.mark.parametrize("options", [[], ["--json"]], ids=["table", "json"])
+def test_a_log_in_format_1_gives_the_report_that_it_gave_when_it_was_written(options):
+    assert report(STORED, *options).stdout == (STORED / f"version1{'.json' if options else '.txt'}").read_text()
+
+
+def test_a_warning_reaches_the_log_the_report_and_the_status(sandbox, tmp_path):
+    fix = """
+        from dtype_autofix.core.events import Concern
+        from dtype_autofix.intercept import guard, rules
+
+        def changes(module):
+            concern = Concern("warning", "the answer", "half", "it is halved.")
+            return rules.after(module, "answer", lambda call: guard.warn_of("toy_halved", concern))
+    """
+    sandbox.add_patch("toy_halved", fix)
+    code = REPEAT.format(1) + "import dtype_autofix; print(dtype_autofix.status()['patches']['toy_halved']['fired'])"
+    assert passes(sandbox.run(code, DTYPE_AUTOFIX_LOG=tmp_path / "log")).stdout == "1\n"
+    (line,) = json.loads(report(tmp_path / "log", "--json").stdout)["lines"]
+    assert (line["kind"], line["message"], line["count"]) == ("warning", "it is halved.", 1)
+    assert "warning: it is halved." in report(tmp_path / "log").stdout
 
 
 def test_bad_lines_are_named_and_the_rest_is_kept(tmp_path):

@@ -70,7 +70,11 @@ def test_a_long_log_takes_no_more_memory(shell):
 def test_what_is_no_record_is_skipped_and_the_rest_is_kept(shell, odd, count, reason):
     status, stdout, stderr = shell("report . --json", log=odd + records(2))
     merged = json.loads(stdout)
-    assert (status, len(merged["lines"]), merged["unreadable_count"]) == (0, 2, count) and reason in stderr
+    assert (status, len(merged["lines"]), len(merged["unreadable"]) + merged.get("more_unreadable", 0)) == (
+        0,
+        2,
+        count,
+    ) and reason in stderr
 
 
 def test_a_fifo_a_folder_and_a_device_among_the_logs(shell, tmp_path):

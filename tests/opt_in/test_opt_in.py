@@ -6,6 +6,8 @@ import pytest
 import torch
 from torch import nn
 
+import dtype_autofix
+
 MASK = torch.tensor([True, False])
 
 
@@ -23,12 +25,16 @@ def test_one_minus_a_mask():
 
 
 @pytest.mark.patch("torch_fp16_master_weights")
-def test_master_weights_replace_the_warning(notices):
+def test_master_weights_come_at_the_first_step_whatever_the_gradients(notices):
     weight = nn.Parameter(torch.ones(2).half())
-    weight.grad = torch.full_like(weight, 1e-4)
+    weight.grad = torch.ones_like(weight)
     torch.optim.Adam([weight]).step()
     torch.testing.assert_close(weight.detach(), torch.full((2,), 0.999))
     assert len(notices) == 1 and "torch_fp16_master_weights at" in notices[0]
+
+
+def test_all_leaves_bfloat16_weights_as_they_are():
+    assert dtype_autofix.status()["patches"]["torch_bf16_master_weights"]["state"] == "opt-in"
 
 
 @pytest.mark.patch("torch_mask_arithmetic")

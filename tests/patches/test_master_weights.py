@@ -4,7 +4,6 @@ import weakref
 
 import pytest
 import torch
-from dtype_autofix.patches.torch_fp16_epsilon import fix as epsilon_warning
 from torch import nn
 
 from helpers import needs, run_program
@@ -198,23 +197,3 @@ def test_trainer(tmp_path):
 
 def test_two_ddp_ranks_stay_in_step():
     assert "on rank 1" in run_program("ddp_scaler").stderr
-
-
-@pytest.mark.parametrize(
-    ("optimizer", "dtype", "warnings"),
-    [
-        (torch.optim.AdamW, torch.float16, 1),
-        (torch.optim.RMSprop, torch.float16, 1),
-        (lambda weights: torch.optim.AdamW(weights, eps=1e-4), torch.float16, 0),
-        (lambda weights: torch.optim.SGD(weights, lr=0.1), torch.float16, 0),
-        (torch.optim.AdamW, torch.bfloat16, 0),
-    ],
-)
-def test_the_epsilon_warning(optimizer, dtype, warnings, notices, monkeypatch):
-    monkeypatch.setattr(epsilon_warning, "_warned", False)
-    for _ in range(2):
-        weight = nn.Parameter(torch.ones(2, dtype=dtype))
-        weight.grad = torch.ones_like(weight)
-        optimizer([weight]).step()
-        assert weight.dtype is dtype
-    assert len(notices) == warnings

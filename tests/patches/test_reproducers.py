@@ -10,7 +10,10 @@ from dtype_autofix.core import gates, registry
 from helpers import has
 
 # Faults that old torch cannot show on a CPU.
-OLDEST_TORCH = {"torch_grad_scaler": ">=2.3", "torch_fp16_epsilon": ">=2.2", "torch_fp16_master_weights": ">=2.2"}
+OLDEST_TORCH = {
+    "torch_grad_scaler": ">=2.3",
+    **{f"torch_fp16_{fault}": ">=2.2" for fault in ("epsilon", "master_weights", "loss_mean", "sampling")},
+}
 
 
 @pytest.mark.parametrize("patch", registry.patches().values(), ids=registry.patches())

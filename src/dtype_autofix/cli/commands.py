@@ -108,7 +108,7 @@ def _list(args: argparse.Namespace) -> int:
             print(wrapped(f"Not needed here: {'; '.join(row['unaffected_parts'])}.", "    "))
         for library in row["newer_than_tested"]:
             print(wrapped(f"! {library} is newer than any tested ({row['tested'][library]}): run verify.", "    "))
-    print("\nTurn on opt-in patches with DTYPE_AUTOFIX=all or DTYPE_AUTOFIX_ENABLE=ID.")
+    print("\nTurn on an opt-in patch with DTYPE_AUTOFIX_ENABLE=ID.")
     return 0
 
 
@@ -158,7 +158,8 @@ def _verify(args: argparse.Namespace) -> int:
         progress = functools.partial(print, f"[{number}/{len(ids)}] {name}: running with the package", file=sys.stderr)
         results.append(result := verify.verify(patches[name], progress))
         if not args.json:
-            print(f"{result.id}: {result.verdict}", flush=True)
+            verdict = result.verdict.replace("repaired", "warned") if patches[name].only_warns else result.verdict
+            print(f"{result.id}: {verdict}", flush=True)
             for mode, error in ("off", result.error_when_off), ("on", result.error_when_on):
                 if error:
                     print(wrapped(f"{mode}: {error}", "    "), flush=True)
@@ -175,5 +176,6 @@ def _report(args: argparse.Namespace) -> int:
         print(events.PREFIX, "skipped", printable(problem), file=sys.stderr)
     if others := merged.unreadable_count - len(merged.unreadable):
         print(events.PREFIX, f"skipped {others:,} more unreadable lines or files", file=sys.stderr)
-    print(json.dumps(dataclasses.asdict(merged), indent=2) if args.json else report.table(merged))
+    fields = {"lines": merged.lines, "unreadable": merged.unreadable, **({"more_unreadable": others} if others else {})}
+    print(json.dumps(fields, indent=2) if args.json else report.table(merged))
     return 0

@@ -17,9 +17,10 @@ MAX_DISTINCT_BYTES = 128 * 2**20
 """Of the records that each add a line, a process, a rank or a pair of dtypes. Only those take memory."""
 MAX_NAMED_UNREADABLE = 20
 
-_READABLE_VERSIONS = (1,)
+_READABLE_VERSIONS = (1, 2)
+_ADDED_IN_FORMAT_2 = {"kind": "repair", "message": ""}
 _FIELD_TYPES: dict[str, Any] = {
-    **dict.fromkeys(["time", "host", "patch", "file", "from", "to", "fix_by_hand"], str),
+    **dict.fromkeys(["time", "host", "patch", "file", "from", "to", "fix_by_hand", "kind", "message"], str),
     **dict.fromkeys(["pid", "line", "count"], int),
     "rank": (int, type(None)),
     "precision_lost": bool,
@@ -48,6 +49,8 @@ class _Tally:
 
     def __init__(self, record: dict[str, Any]) -> None:
         self._fields = {name: record[name] for name in ("file", "line", "patch", "fix_by_hand")}
+        if record["kind"] != "repair":
+            self._fields.update(kind=record["kind"], message=record["message"])
         self._dtypes: set[str] = set()
         self._ranks: set[Any] = set()
         self._processes: set[tuple[str, int]] = set()
@@ -129,6 +132,8 @@ def _parse(line: bytes) -> dict[str, Any]:
         raise ValueError("not a repair record")
     if record["format_version"] not in _READABLE_VERSIONS:
         raise ValueError(f"format version {reprlib.repr(record['format_version'])} needs a newer dtype-autofix")
+    if record["format_version"] == 1:
+        record.update(_ADDED_IN_FORMAT_2)
     for name, kind in _FIELD_TYPES.items():
         if not isinstance(record.get(name, ...), kind):
             raise ValueError(f"the field {name!r} is missing or of the wrong type")
@@ -140,12 +145,14 @@ def _parse(line: bytes) -> dict[str, Any]:
 def table(report: Report) -> str:
     if not report.lines:
         return "No repairs are logged."
-    rows = [f"{'REPAIRS':>9}  {'PROCESSES':>9}  {'PATCH':<28}  LINE"]
+    count = "TIMES" if any("kind" in line for line in report.lines) else "REPAIRS"
+    rows = [f"{count:>9}  {'PROCESSES':>9}  {'PATCH':<28}  LINE"]
     for line in report.lines:
         rows.append(printable(f"{line['count']:>9}  {line['processes']:>9}  {line['patch']:<28}  ") + _place(line))
         precision = "loses precision" if line["precision_lost"] else "exact"
+        what = f"{line['kind']}: {line['message']}" if "kind" in line else f"{', '.join(line['dtypes'])} ({precision})"
         ranks = f"; ranks {_ranges(line['ranks'])}" if line["ranks"] else ""
-        rows.append(wrapped(f"{', '.join(line['dtypes'])} ({precision}){ranks}", " " * 11))
+        rows.append(wrapped(what + ranks, " " * 11))
         rows.append(wrapped(f"Fix by hand: {line['fix_by_hand']}", " " * 11))
     return "\n".join(rows)
 

@@ -24,30 +24,42 @@ class Repair(NamedTuple):
     """The fix for this case, where that is not the patch's usual one."""
 
 
+class Concern(NamedTuple):
+    """A fault that is told of, and not repaired."""
+
+    kind: str
+    """A patch gives a "warning", and diagnose gives a "finding"."""
+    subject: str
+    dtype: Any
+    message: str
+    """It goes into the log, so it holds no value of a tensor."""
+    by_hand: str = ""
+
+
 class Fault(NamedTuple):
     patch: str
     site: callsites.CallSite
-    repair: Repair | None = None
-    warning: str = ""
-    """What is wrong, for a fault that raises nothing and is not repaired."""
+    what: Repair | Concern
 
     @property
-    def kind(self) -> Fault:
+    def without_detail(self) -> Fault:
         """The same for all the faults of one kind at one line, so that memory does not grow with their number."""
-        return self._replace(repair=self.repair._replace(detail="")) if self.repair and self.repair.detail else self
+        has_detail = isinstance(self.what, Repair) and self.what.detail
+        return self._replace(what=self.what._replace(detail="")) if has_detail else self  # type: ignore[call-arg]
 
     @property
     def by_hand(self) -> str:
-        return (self.repair and self.repair.by_hand) or registry.patches()[self.patch].advice.by_hand
+        return self.what.by_hand or registry.patches()[self.patch].advice.by_hand
 
     def describe(self, verb: str = "repaired") -> str:
-        rank, what = callsites.rank(), self.warning
-        if self.repair:
-            subject, found, used, lossy, detail, _ = self.repair
-            remarks = "; ".join(filter(None, ["loses precision" if lossy else "exact", detail]))
-            what = f"{verb} {subject}, {dtype_name(found)} -> {dtype_name(used)} ({remarks})."
+        rank, what = callsites.rank(), self.what
+        if isinstance(what, Repair):
+            remarks = "; ".join(filter(None, ["loses precision" if what.lossy else "exact", what.detail]))
+            sentence = f"{verb} {what.subject}, {dtype_name(what.found)} -> {dtype_name(what.used)} ({remarks})."
+        else:
+            sentence = what.message
         on_rank = "" if rank is None else f" on rank {rank}"
-        return f"{self.patch} at {self.site}{on_rank}: {what} Fix by hand: {self.by_hand}"
+        return f"{self.patch} at {self.site}{on_rank}: {sentence} Fix by hand: {self.by_hand}"
 
 
 fault_subscribers: list[Callable[[Fault], None]] = []
@@ -70,6 +82,10 @@ def trouble(message: str, once_for: str = "") -> None:
         for subscriber in trouble_subscribers:
             with contextlib.suppress(Exception):  # There is no other way left to tell of it.
                 subscriber(message)
+
+
+def size_in_words(size: int) -> str:
+    return f"{size / 2**20:,.1f} MiB" if size >= 2**20 else f"{size / 2**10:.1f} KiB"
 
 
 def dtype_name(dtype: Any) -> str:

@@ -85,7 +85,7 @@ def gate(patch: Patch, settings: Settings) -> Gate:
         return Gate("off", "turned off by DTYPE_AUTOFIX=off")
     if patch.switches & settings.disabled:
         return Gate("off", "turned off by DTYPE_AUTOFIX_DISABLE")
-    if patch.opt_in and settings.mode != "all" and patch.id not in settings.enabled:
+    if patch.opt_in and not patch.is_asked_for(settings):
         return Gate("opt-in", "not turned on")
     return version_gate(patch)
 

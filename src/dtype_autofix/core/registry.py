@@ -54,6 +54,9 @@ class Patch(NamedTuple):
     """A regular expression for how reproduce.py fails without the patch."""
     advice: Advice
     opt_in: bool = False
+    changes_healthy_runs: bool = False
+    """Such a patch is turned on by its id alone, and not by DTYPE_AUTOFIX=all."""
+    only_warns: bool = False
     links: tuple[str, ...] = ()
     parts: Mapping[str, Mapping[str, str]] = {}
     """For a patch whose repairs are needed on different releases: each one's name, and its own `affected`."""
@@ -67,6 +70,11 @@ class Patch(NamedTuple):
     @property
     def switches(self) -> set[str]:
         return {self.id, self.split_from} - {""}
+
+    def is_asked_for(self, current: settings.Settings) -> bool:
+        return not self.switches.isdisjoint(current.enabled) or (
+            current.mode == "all" and not self.changes_healthy_runs
+        )
 
 
 def patches() -> dict[str, Patch]:

@@ -23,8 +23,7 @@ _verdicts: dict[tuple[CodeType, int, type], bool] = {}
 
 
 def has_its_own(patch: str, error: Exception) -> bool:
-    settings = registry.current_settings()
-    if settings.mode == "all" or not settings.enabled.isdisjoint(registry.patches()[patch].switches):
+    if registry.patches()[patch].is_asked_for(registry.current_settings()):
         return False
     frame = callers.calling_statement()
     if (key := (frame.f_code, frame.f_lasti, type(error))) not in _verdicts:

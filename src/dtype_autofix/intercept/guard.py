@@ -33,9 +33,9 @@ def guarded(patch: str, function: Function, *args: Any) -> Any:
         return FAILED
 
 
-def refuse_if_strict(patch: str, repair: events.Repair | None, warning: str = "") -> None:
+def refuse_if_strict(patch: str, what: events.Repair | events.Concern) -> None:
     if registry.current_settings().mode == "strict":
-        fault = events.Fault(patch, callsites.innermost(), repair, warning)
+        fault = events.Fault(patch, callsites.innermost(), what)
         raise StrictModeError(f"{events.PREFIX} {fault.describe('DTYPE_AUTOFIX=strict refuses to repair')}")
 
 
@@ -45,7 +45,6 @@ def announce(patch: str, repair: events.Repair, site: callsites.CallSite | None 
     events.publish(events.Fault(patch, site or callsites.innermost(), repair))
 
 
-def warn_of(patch: str, warning: str) -> None:
+def warn_of(patch: str, concern: events.Concern) -> None:
     """For a fault that raises nothing and is not repaired."""
-    refuse_if_strict(patch, None, warning)
-    events.publish(events.Fault(patch, callsites.innermost(), warning=warning))
+    events.publish(events.Fault(patch, callsites.innermost(), concern))

@@ -1,36 +1,99 @@
-"""Makes the moment before any optimizer's step a target. Each optimizer has a `step` of its own, so this is a hook."""
+"""Makes two moments of every optimizer's step into targets. Each optimizer has a `step` of its own, so these are hooks.
+
+A step that is being compiled is not looked at, since that would break its graph.
+"""
 
 from __future__ import annotations
 
+import inspect
 import sys
 from typing import Any
 
-from torch.optim.optimizer import register_optimizer_step_pre_hook
+import wrapt
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from dtype_autofix.intercept import dynamo
+from dtype_autofix.intercept import dispatch, dynamo, targets
 from dtype_autofix.intercept.calls import Function, Rule
+from dtype_autofix.intercept.guard import FAILED, guarded
 from dtype_autofix.intercept.rules import AddRule, Decide
-from dtype_autofix.intercept.targets import Target
+
+_STOCK_MODULES = ("torch.optim.", "transformers.optimization")
 
 
-def step_begins(optimizer: Any, args: Any, kwargs: Any) -> None:
+def gradients_are_ready(optimizer: Any, notes: dict[str, Any]) -> None:
+    """The weights are about to be updated. The rules for one update can leave `notes` for each other."""
+
+
+def step_has_ended(optimizer: Any) -> None:
     pass
 
 
-class _Hook(Target):
+def before_update(decide: Decide, when: Function, stage: str = dispatch.BEFORE) -> list[AddRule]:
+    """`when` takes the optimizer. A step with a closure gets here each time that the closure has run."""
+    rule = Rule("", stage, (), decide, lambda optimizer, *_: when(optimizer))
+    return [AddRule(sys.modules[__name__], "gradients_are_ready", rule, _BeforeHook)]
+
+
+def after_step(decide: Decide, when: Function) -> list[AddRule]:
+    return [AddRule(sys.modules[__name__], "step_has_ended", Rule("", dispatch.BEFORE, (), decide, when), _AfterHook)]
+
+
+def closure_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    closure = args[1] if len(args) > 1 else kwargs.get("closure")
+    return closure if callable(closure) else None
+
+
+def stock_class_of(optimizer: Any, through_subclasses: bool = False) -> type | None:
+    """The class of torch or transformers whose `step` does the work. Other optimizers may keep float32 state."""
+    for kind in type(optimizer).__mro__:
+        step = inspect.unwrap(vars(kind)["step"]) if "step" in vars(kind) else None
+        if step is None or not step.__qualname__.endswith(f"{kind.__name__}.step"):  # torch copies inherited ones.
+            continue
+        if kind.__module__.startswith(_STOCK_MODULES):
+            return kind
+        if not (through_subclasses and "super" in step.__code__.co_names):
+            break
+    return None
+
+
+class _BeforeHook(targets.Target):
     _handle: Any = None
+    _register = staticmethod(register_optimizer_step_pre_hook)
 
     def bind(self) -> None:
         super().bind()
-        self._handle = self._handle or register_optimizer_step_pre_hook(self.wrapper)
+        dynamo.skip_frames_of(self._hook)
+        self._handle = self._handle or self._register(self._hook)
 
     def unbind(self) -> None:
         super().unbind()
         if self._handle:
             self._handle = self._handle.remove()
 
+    def _hook(self, optimizer: Any, args: Any, kwargs: Any) -> Any:
+        if dynamo.is_tracing():
+            return None
+        arguments = dynamo.outside(guarded, "the hook on optimizers", self._look, optimizer, args, kwargs)
+        return None if arguments is FAILED else arguments
 
-def before_step(stage: str, decide: Decide, when: Function) -> list[AddRule]:
-    """`when` takes the optimizer. A step that is being compiled is not looked at, since that would break its graph."""
-    rule = Rule("", stage, (), decide, lambda optimizer, *_: not dynamo.is_tracing() and when(optimizer))
-    return [AddRule(sys.modules[__name__], "step_begins", rule, _Hook)]
+    def _look(self, optimizer: Any, args: Any, kwargs: Any) -> Any:
+        closure = closure_of(args, kwargs)
+        if closure is None:
+            return self.wrapper(optimizer, {})
+        if not any(test and test(optimizer) for test in self.tests):
+            return None
+
+        def run_and_look(wrapped: Function, instance: Any, more: Any, keywords: Any) -> Any:
+            loss = wrapped(*more, **keywords)
+            self.wrapper(optimizer, {})
+            return loss
+
+        closure = wrapt.FunctionWrapper(closure, run_and_look)
+        return ((args[0], closure, *args[2:]), kwargs) if len(args) > 1 else (args, {**kwargs, "closure": closure})
+
+
+class _AfterHook(_BeforeHook):
+    _register = staticmethod(register_optimizer_step_post_hook)
+
+    def _look(self, optimizer: Any, args: Any, kwargs: Any) -> Any:
+        return self.wrapper(optimizer)

@@ -1,46 +1,68 @@
-"""Finds float16 weights whose optimizer divides by an epsilon that is zero in float16."""
+"""Finds out from the gradients whether an optimizer is about to divide by a second moment that is 0 in float16."""
 
 from __future__ import annotations
 
-import weakref
-from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor
 
 from dtype_autofix.intercept import optimizers
-from dtype_autofix.intercept.calls import Call, Plan
-from dtype_autofix.intercept.rules import AddRule
-from dtype_autofix.numerics import master_weights
+from dtype_autofix.intercept.calls import Call
+from dtype_autofix.numerics import values
 
 _LARGEST_THAT_ROUNDS_TO_ZERO = 2.0**-25
+_SECOND_MOMENTS = ("max_exp_avg_sq", "exp_avg_sq", "exp_inf", "square_avg", "sum")
 
 
-def at_first_step(stage: str, decide: Callable[[Any, list[nn.Parameter]], Plan | None]) -> list[AddRule]:
-    """Not when the optimizer is built: DeepSpeed and others swap in float32 weights after that."""
-    checked: weakref.WeakSet[Any] = weakref.WeakSet()
-
-    def check(call: Call) -> Plan | None:
-        optimizer = call.get("optimizer")
-        weights = at_risk(optimizer)
-        plan = decide(optimizer, weights) if weights else None
-        checked.add(optimizer)
-        return plan
-
-    return optimizers.before_step(stage, check, when=lambda optimizer: optimizer not in checked)
+def is_at_risk(optimizer: Any) -> bool:
+    """This is asked at each step and not once, because DeepSpeed and others swap in float32 weights later."""
+    return any(map(_is_at_risk, optimizer.param_groups)) and bool(optimizers.stock_class_of(optimizer, True))
 
 
-def at_risk(optimizer: Any) -> list[nn.Parameter]:
-    # Others (bitsandbytes, apex, Adafactor) keep float32 moments or master weights of their own.
-    stepper = next(kind for kind in type(optimizer).__mro__ if "step" in vars(kind))
-    if not f"{stepper.__module__}.{stepper.__name__}".startswith(("torch.optim.", "transformers.optimization.AdamW")):
-        return []
-    epsilons = [group.get("eps") for group in optimizer.param_groups if _has_float16(group)]
-    if any(isinstance(eps, float) and eps <= _LARGEST_THAT_ROUNDS_TO_ZERO for eps in epsilons):
-        return master_weights.trainable(optimizer, [torch.float16])
-    return []
+def _is_at_risk(group: dict[str, Any]) -> bool:
+    eps = group.get("eps")
+    if isinstance(eps, (int, float)) and eps <= _LARGEST_THAT_ROUNDS_TO_ZERO:
+        for weight in group["params"]:
+            if weight.dtype is torch.float16 and weight.requires_grad:
+                return True
+    return False
 
 
-def _has_float16(group: dict[str, Any]) -> bool:
-    return any(weight.dtype is torch.float16 and weight.requires_grad for weight in group["params"])
+def would_be_ruined(call: Call) -> bool:
+    """The repair and the warning both ask, and the gradients are read once."""
+    notes = call.get("notes")
+    if "would be ruined" not in notes:
+        with torch.no_grad(), values.unobserved():
+            notes["would be ruined"] = _read_gradients(call.get("optimizer"))
+    return notes["would be ruined"]
+
+
+def _read_gradients(optimizer: Any) -> bool:
+    by_device: dict[torch.device, list[Tensor]] = {}
+    for group in filter(_is_at_risk, optimizer.param_groups):
+        for weight in group["params"]:
+            if weight.dtype is torch.float16 and weight.grad is not None:
+                verdict = _divides_by_zero(optimizer, group, weight)
+                by_device.setdefault(verdict.device, []).append(verdict)
+    return any(values.read(torch.stack(verdicts).any()) for verdicts in by_device.values())
+
+
+def _divides_by_zero(optimizer: Any, group: dict[str, Any], weight: Tensor) -> Tensor:
+    state, gradient = optimizer.state.get(weight, {}), weight.grad
+    moment = next((values.local(state[name]) for name in _SECOND_MOMENTS if name in state), None)
+    if gradient.is_sparse:  # Only the rows that have a gradient are updated.
+        gradient = gradient.coalesce()
+        moment, gradient = None if moment is None else moment[tuple(gradient.indices())], gradient.values()
+    gradient = values.local(gradient).float()
+    if (scale := getattr(optimizer, "grad_scale", None)) is not None:  # A fused optimizer unscales for itself.
+        gradient = gradient / scale.to(gradient.device)
+    is_decoupled = group.get("decoupled_weight_decay") or any("AdamW" in k.__name__ for k in type(optimizer).__mro__)
+    if group.get("weight_decay") and not is_decoupled and not weight.grad.is_sparse:
+        gradient = gradient + group["weight_decay"] * values.local(weight)
+    decay = group["betas"][1] if "betas" in group else group.get("alpha", group.get("rho", 1.0))
+    is_adamax = optimizers.stock_class_of(optimizer, True) is torch.optim.Adamax
+    added = gradient.abs() if is_adamax else gradient.square() * (1 - decay or 1.0)
+    is_zero = (added if moment is None else moment.float() * decay + added).half() == 0
+    # A fused step adds eps in float32, so it survives a gradient of 0. What ruins it is a moment that it forgets.
+    return (is_zero & (gradient != 0) if group.get("fused") else is_zero).any()

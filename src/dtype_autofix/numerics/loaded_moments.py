@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dtype_autofix.intercept import dispatch, optimizers
+from dtype_autofix.intercept import optimizers
 from dtype_autofix.intercept.calls import Call
 from dtype_autofix.intercept.rules import AddRule, after
 
@@ -21,7 +21,7 @@ _loaded: weakref.WeakKeyDictionary[Any, dict[nn.Parameter, dict[str, Tensor]]] =
 def changes() -> list[AddRule]:
     return [
         *after(torch.optim.Optimizer, "load_state_dict", _keep),
-        *optimizers.before_step(dispatch.AFTER, _let_go, when=_loaded.__contains__),
+        *optimizers.after_step(_let_go, when=_loaded.__contains__),
     ]
 
 

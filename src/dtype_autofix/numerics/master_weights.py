@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils.parametrize import ParametrizationList
 
-from dtype_autofix.core.events import PREFIX, Repair, dtype_name
+from dtype_autofix.core.events import PREFIX, Repair, dtype_name, size_in_words
 from dtype_autofix.intercept.calls import Decline, Plan
 from dtype_autofix.intercept.guard import DeliberateError
 from dtype_autofix.numerics import casting, loaded_moments
@@ -46,6 +46,8 @@ def plan(optimizer: Any, weights: list[nn.Parameter]) -> Plan:
     ids = set(map(id, retyped))
     wrappers = [each for each in modules if _is_ddp_over(each, ids)]
     optimizers = {optimizer, *(each for each in objects if issubclass(type(each), torch.optim.Optimizer))}
+    if any(vars(each).get("optim") is optimizer for each in optimizers):
+        raise Decline("ZeroRedundancyOptimizer gives each rank other weights. Make them float32 before it is built.")
     try:
         swaps = _float32_copies(retyped)
         moments = [entry for each in optimizers for entry in _float32_moments(each, ids)]
@@ -143,8 +145,7 @@ def _float32_moments(optimizer: Any, retyped: set[int]) -> Iterator[tuple[dict[s
 
 
 def _cost(weights: list[nn.Parameter]) -> str:
-    added = sum(weight.numel() for weight in weights) * 2
-    size = f"{added / 2**20:,.1f} MiB" if added >= 2**20 else f"{added / 2**10:.1f} KiB"
+    size = size_in_words(sum(weight.numel() for weight in weights) * 2)
     return f"{len(weights)} tensors take {size} more memory, as do their gradients and each optimizer moment"
 
 

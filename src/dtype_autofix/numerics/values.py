@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -27,6 +27,22 @@ def read(tensor: Tensor) -> Any:
         return tensor.tolist() if tensor.dim() else tensor.item()
     except RuntimeError:
         return None
+
+
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    """Hides a look at a healthy program's values from the modes and tracers that the program may have entered."""
+    guard = torch._C._DisableTorchDispatch()  # In torch 2.0 it acts for as long as it lives.
+    try:
+        with torch._C.DisableTorchFunction(), guard if hasattr(guard, "__enter__") else contextlib.nullcontext():
+            yield
+    finally:
+        del guard
+
+
+def local(tensor: Tensor) -> Tensor:
+    """This rank's part of a sharded tensor, which can be read without a collective."""
+    return getattr(tensor, "_local_tensor", tensor)
 
 
 def require(condition: Tensor, value: Tensor, otherwise: str) -> Tensor:

@@ -1,4 +1,4 @@
-"""Counts each patch's repairs in this process, for `status()`."""
+"""Counts each patch's repairs and warnings in this process, for `status()`."""
 
 from __future__ import annotations
 
@@ -11,8 +11,7 @@ _fired: Counter[str] = Counter()
 
 
 def add(fault: events.Fault) -> None:
-    if fault.repair:
-        _fired[fault.patch] += 1
+    _fired[fault.patch] += 1
 
 
 def by_patch() -> Counter[str]:

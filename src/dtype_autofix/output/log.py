@@ -12,7 +12,7 @@ from datetime import datetime, timezone
 
 from dtype_autofix.core import callsites, events, registry
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 class _Log:
@@ -43,8 +43,6 @@ class _Log:
                 self._write(fault)
 
     def _write(self, fault: events.Fault) -> None:
-        repair = fault.repair
-        assert repair is not None
         record = {
             "format_version": FORMAT_VERSION,
             "time": datetime.now(timezone.utc).isoformat(timespec="milliseconds"),
@@ -54,10 +52,8 @@ class _Log:
             "patch": fault.patch,
             "file": fault.site.file,
             "line": fault.site.line,
-            "subject": repair.subject,
-            "from": events.dtype_name(repair.found),
-            "to": events.dtype_name(repair.used),
-            "precision_lost": repair.lossy,
+            "subject": fault.what.subject,
+            **_fields_of(fault.what),
             "count": self._fired[fault] - self._written[fault],
             "fix_by_hand": fault.by_hand,
         }
@@ -73,10 +69,18 @@ class _Log:
             events.trouble(f"DTYPE_AUTOFIX_LOG cannot be written, so repairs go on without the log: {error}")
 
 
+def _fields_of(what: events.Repair | events.Concern) -> dict[str, object]:
+    if isinstance(what, events.Repair):
+        found, used = events.dtype_name(what.found), events.dtype_name(what.used)
+        return {"kind": "repair", "from": found, "to": used, "precision_lost": what.lossy, "message": ""}
+    dtype = events.dtype_name(what.dtype)
+    return {"kind": what.kind, "from": dtype, "to": dtype, "precision_lost": False, "message": what.message}
+
+
 _logs: dict[int, _Log] = {}
 
 
 def add(fault: events.Fault) -> None:
-    if fault.repair and (folder := registry.current_settings().log_folder):
+    if folder := registry.current_settings().log_folder:
         pid = os.getpid()  # A forked worker starts a log of its own.
-        (_logs.get(pid) or _logs.setdefault(pid, _Log(folder))).add(fault.kind)
+        (_logs.get(pid) or _logs.setdefault(pid, _Log(folder))).add(fault.without_detail)

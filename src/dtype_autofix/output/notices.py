@@ -16,7 +16,8 @@ _announced: set[tuple[str, callsites.CallSite, bool]] = set()
 
 
 def announce(fault: events.Fault) -> None:
-    if fault.repair is None or fault.repair.detail or _is_news(fault, fault.repair.lossy):
+    what = fault.what
+    if isinstance(what, events.Concern) or what.detail or _is_news(fault, what.lossy):
         warn(fault.describe())
 
 

@@ -1,0 +1,65 @@
+"""Clears autocast's cache when a weight that an optimizer has changed is about to be served from it.
+
+The cache is not cleared at the step itself, since a block that ends before the weights are used again has no fault.
+"""
+
+from __future__ import annotations
+
+import functools
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from dtype_autofix.core.engine import Change
+from dtype_autofix.core.events import Repair
+from dtype_autofix.intercept import optimizers, tracing
+from dtype_autofix.intercept.calls import Call, Plan
+from dtype_autofix.intercept.rules import before, spellings
+from dtype_autofix.numerics import operands
+
+from . import PATCH, cache
+
+# The operators that autocast lowers, and that are given weights.
+_OPERATORS = """
+    nn.functional.linear conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d convolution conv_tbc
+    matmul __matmul__ linalg.matmul mm bmm mv addmm addmv addbmm baddbmm einsum linalg.multi_dot linalg.vecdot prelu
+    lstm gru rnn_tanh rnn_relu lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell nn.functional.scaled_dot_product_attention
+"""
+_REPAIR = Repair("autocast's casts of the weights, which were made before the optimizer's step", "stale", "fresh")
+_stepped: set[int] = set()
+"""The ids of the weights that have been stepped since the cache was last cleared."""
+
+
+def changes(module: ModuleType) -> list[Change]:
+    return [*optimizers.before_update(_remember_weights, when=lambda optimizer: cache.may_outlive_a_step())]
+
+
+def _remember_weights(call: Call) -> None:
+    _watch_operators()
+    _stepped.update(id(weight) for group in call.get("optimizer").param_groups for weight in group["params"])
+
+
+@functools.cache
+def _watch_operators() -> None:
+    """A program that never steps inside autocast does not pay for these rules."""
+    for change in (
+        *before(torch, spellings(torch, _OPERATORS), _clear_if_stale, when=_has_a_stepped_weight),
+        *before(torch, {"clear_autocast_cache": ""}, lambda call: _stepped.clear()),
+    ):
+        change.apply(PATCH.id)
+
+
+def _has_a_stepped_weight(*args: Any, **kwargs: Any) -> bool:
+    return bool(_stepped) and not _stepped.isdisjoint(map(id, operands.tensors_in([*args, *kwargs.values()])))
+
+
+def _clear_if_stale(call: Call) -> Plan | None:
+    if call.tracer == "graph" or not torch.is_autocast_cache_enabled():
+        return None
+    for weight in operands.tensors_in([*call.args, *call.kwargs.values()]):
+        if id(weight) in _stepped and tracing.autocast_dtype(weight.device.type):
+            if cache.holds_a_stale_cast_of(weight):
+                return Plan([_REPAIR], commit=torch.clear_autocast_cache)
+            _stepped.discard(id(weight))
+    return None

@@ -1,0 +1,80 @@
+"""Gives each step of an optimizer float32 copies of its bfloat16 weights, and keeps them whole across checkpoints."""
+
+from __future__ import annotations
+
+import weakref
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dtype_autofix.core.engine import Change
+from dtype_autofix.core.events import Repair, size_in_words
+from dtype_autofix.intercept import dynamo, optimizers
+from dtype_autofix.intercept.calls import Call, Plan
+from dtype_autofix.intercept.rules import after, before
+from dtype_autofix.numerics import master_weights
+
+from . import PATCH
+from .swap import Swap
+
+_announced: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+def changes(module: ModuleType) -> list[Change]:
+    return [
+        *after(torch.optim.Optimizer, "_patch_step_function", _wrap_step),
+        *after(torch.optim.Optimizer, "load_state_dict", _undo_rounding),
+    ]
+
+
+def _wrap_step(call: Call) -> None:
+    """torch's hooks would not do, because nothing runs them after a step that raises."""
+    if optimizers.stock_class_of(optimizer := call.get("self")):
+        for change in before(type(optimizer), "step", _step_the_copies, when=_has_bfloat16_weights):
+            change.apply(PATCH.id)
+
+
+def _has_bfloat16_weights(optimizer: Any, *_: Any, **__: Any) -> bool:
+    return not dynamo.is_tracing() and bool(master_weights.trainable(optimizer, [torch.bfloat16]))
+
+
+def _step_the_copies(call: Call) -> Plan | None:
+    optimizer, repairs = call.args[0], []
+    if not optimizers.stock_class_of(optimizer):
+        return None
+    swap = Swap(optimizer)
+    if closure := optimizers.closure_of(call.args, call.kwargs):
+        call = call.replace({1 if len(call.args) > 1 else "closure": swap.undone_during(closure)})
+    if optimizer not in _announced:
+        size = size_in_words(4 * sum(map(Tensor.numel, master_weights.trainable(optimizer, [torch.bfloat16]))))
+        detail = f"the copies take {size}, as do each optimizer moment and, during a step, the gradients"
+        repairs = [Repair("the weights that the optimizer steps", torch.bfloat16, torch.float32, detail=detail)]
+
+    def commit() -> None:
+        swap.begin()
+        _announced.add(optimizer)
+
+    return Plan(repairs, commit=commit, call=call, cleanup=swap.end)
+
+
+def _undo_rounding(call: Call) -> None:
+    """torch has cast the checkpoint's state to the dtype of the weights."""
+    optimizer, saved = call.get("self"), call.get("state_dict")
+    if not optimizers.stock_class_of(optimizer):
+        return
+    weights = (weight for group in optimizer.param_groups for weight in group["params"])
+    numbers = (number for group in saved.get("param_groups", ()) for number in group["params"])
+    for weight, number in zip(weights, numbers):
+        if weight.dtype is torch.bfloat16 and number in saved["state"]:
+            state = optimizer.state[weight]
+            state.update({name: _unrounded(state.get(name), value) for name, value in saved["state"][number].items()})
+
+
+def _unrounded(loaded: Any, saved: Any) -> Any:
+    if isinstance(loaded, list):
+        return list(map(_unrounded, loaded, saved))
+    if isinstance(loaded, Tensor) and isinstance(saved, Tensor) and loaded.dtype is torch.bfloat16:
+        return saved.to(loaded.device, copy=True) if saved.dtype is torch.float32 else loaded
+    return loaded

@@ -1,0 +1,56 @@
+"""Draws again, in float32, where multinomial has picked a category of probability 0."""
+
+from __future__ import annotations
+
+import zlib
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dtype_autofix.core.engine import Change
+from dtype_autofix.core.events import Repair
+from dtype_autofix.intercept.calls import Call, Plan
+from dtype_autofix.intercept.rules import after, spellings
+from dtype_autofix.numerics import casting, values
+
+_REPAIR = Repair("a draw that picked a category of probability 0", torch.float16, torch.float32)
+
+
+def changes(module: ModuleType) -> list[Change]:
+    table = spellings(torch, "multinomial", "input num_samples replacement")
+    return [*after(torch, table, _draw_again, when=_is_float16_on_the_cpu)]
+
+
+def _is_float16_on_the_cpu(input: Any = None, *_: Any, **__: Any) -> bool:
+    return isinstance(input, Tensor) and input.dtype is torch.float16 and input.is_cpu
+
+
+def _draw_again(call: Call) -> Plan | None:
+    if call.tracer in ("graph", "jit") or not casting.is_plain(call.get("input")):
+        return None
+    replacement, count = bool(call.get("replacement")), call.get("num_samples")
+    with torch.no_grad(), values.unobserved():
+        probabilities, drawn = torch.atleast_2d(call.get("input")), torch.atleast_2d(call.outcome)
+        is_wrong = probabilities.gather(1, drawn) == 0
+        if not values.read(is_wrong.any()):
+            return None
+        rows = is_wrong.any(1)
+        if not replacement:  # A call that asks for more categories than are possible has to get impossible ones.
+            rows &= (probabilities != 0).sum(1) >= count
+        if not rows.any():
+            return None
+        generator = _generator_apart_from(call.get("generator") or torch.default_generator)
+        again = torch.multinomial(probabilities[rows].float(), count, replacement, generator=generator)
+
+    def write(result: Tensor) -> Tensor:
+        drawn[rows] = torch.where(is_wrong[rows], again, drawn[rows]) if replacement else again
+        return result
+
+    return Plan([_REPAIR], finish=write)
+
+
+def _generator_apart_from(generator: torch.Generator) -> torch.Generator:
+    """The program's random stream stays as it is, and the same seed still gives the same draws."""
+    return torch.Generator().manual_seed(zlib.crc32(bytes(generator.get_state().tolist())))
