@@ -38,6 +38,11 @@ def has(library, releases=""):
     return version is not None and gates.in_range(version, releases)
 
 
+def shows_its_fault(patch_id):
+    """Old torch has too few float16 kernels to show some faults on a CPU."""
+    return has("torch", ">=2.3") or not ("fp16" in patch_id or patch_id == "torch_grad_scaler")
+
+
 def needs(library, releases=""):
     return pytest.mark.skipif(not has(library, releases), reason=f"needs {library}{releases}")
 

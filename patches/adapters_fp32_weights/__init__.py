@@ -27,5 +27,6 @@ PATCH = Patch(
             "run the model under torch.autocast (bf16=True in Trainer), which keeps the adapter's weights in float32."
         ),
         left_alone="only half-precision activations that meet float32 adapter weights are cast.",
+        keywords="adapter lora",
     ),
 )

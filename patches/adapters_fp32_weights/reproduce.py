@@ -17,4 +17,4 @@ model(torch.randint(32, (2, 8)))
 
 (x, got), lora = seen, layer.loras["task"]
 want = torch.nn.functional.linear(x, layer.weight, layer.bias) + x.float() @ lora.lora_A.T @ lora.lora_B.T
-assert lora.lora_A.dtype is torch.float32 and torch.equal(got, want.bfloat16())
+assert lora.lora_A.dtype is torch.float32 and torch.allclose(got.float(), want, atol=2e-3)

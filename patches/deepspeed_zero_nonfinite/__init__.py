@@ -21,5 +21,6 @@ PATCH = Patch(
         left_alone=(
             "it was not a ZeRO step, or check_grad_overflow is false. Elsewhere, call .float() before taking a norm."
         ),
+        keywords="zero deepspeed offload gradient nan",
     ),
 )

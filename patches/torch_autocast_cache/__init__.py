@@ -12,5 +12,6 @@ PATCH = Patch(
         meaning="autocast keeps its first cast of each weight until the outermost block ends.",
         by_hand="call torch.clear_autocast_cache() after optimizer.step(), or enter autocast inside the loop.",
         left_alone="only the steps of a torch.optim.Optimizer are noticed.",
+        keywords="autocast loss stuck constant flat not decreasing learning",
     ),
 )

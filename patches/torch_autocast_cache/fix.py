@@ -14,9 +14,8 @@ import torch
 from dtype_autofix.core.engine import Change
 from dtype_autofix.core.events import Repair
 from dtype_autofix.intercept import optimizers, tracing
-from dtype_autofix.intercept.calls import Call, Plan
+from dtype_autofix.intercept.calls import Call, Plan, tensors_in
 from dtype_autofix.intercept.rules import before, spellings
-from dtype_autofix.numerics import operands
 
 from . import PATCH, cache
 
@@ -51,13 +50,13 @@ def _watch_operators() -> None:
 
 
 def _has_a_stepped_weight(*args: Any, **kwargs: Any) -> bool:
-    return bool(_stepped) and not _stepped.isdisjoint(map(id, operands.tensors_in([*args, *kwargs.values()])))
+    return bool(_stepped) and not _stepped.isdisjoint(map(id, tensors_in([*args, *kwargs.values()])))
 
 
 def _clear_if_stale(call: Call) -> Plan | None:
     if call.tracer == "graph" or not torch.is_autocast_cache_enabled():
         return None
-    for weight in operands.tensors_in([*call.args, *call.kwargs.values()]):
+    for weight in tensors_in([*call.args, *call.kwargs.values()]):
         if id(weight) in _stepped and tracing.autocast_dtype(weight.device.type):
             if cache.holds_a_stale_cast_of(weight):
                 return Plan([_REPAIR], commit=torch.clear_autocast_cache)

@@ -13,5 +13,6 @@ PATCH = Patch(
         meaning="an update that is under 1/256 of a bfloat16 weight can be rounded away.",
         by_hand="load the model in float32 and train under torch.autocast (bf16=True in Trainer).",
         left_alone="some people choose pure bfloat16, so this patch only warns.",
+        keywords="updates learning rate not loss decreasing stuck finetuning",
     ),
 )

@@ -12,5 +12,6 @@ PATCH = Patch(
         meaning="a fill value such as -1e9 does not fit the tensor's dtype. float16 ends at 65504.",
         by_hand=("use torch.finfo(tensor.dtype).min. With -inf, a row that is all padding becomes NaN."),
         left_alone="a positive value may be a real quantity, so only negative ones are replaced.",
+        keywords="1e9 masked fill",
     ),
 )

@@ -64,7 +64,8 @@ def _saturate(call: Call, name: str, dtype: Any) -> Plan | None:
     if value >= limits.min:
         return None
     # Not -inf, which makes NaN of a row that is all padding.
-    repair = Repair("a fill value below the range, now the minimum", "float", dtype, True)
+    by_hand = f"write torch.finfo({dtype}).min as the fill value."
+    repair = Repair("a fill value below the range, now the minimum", "float", dtype, True, by_hand=by_hand)
     if not isinstance(call.get(name), (int, float)):
         return Plan([repair], call=call.replace({name: limits.min}))
     return Plan([repair], mend={name: functools.partial(_minimum_for, limits.min)})

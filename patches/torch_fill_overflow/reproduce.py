@@ -4,7 +4,8 @@ import torch
 
 scores = torch.zeros(2, 2, dtype=torch.float16)
 padding = torch.tensor([[False, True], [True, True]])
+hidden = -1e9
 
-got = scores.masked_fill(padding, -1e9).float().softmax(-1)
+got = scores.masked_fill(padding, hidden).float().softmax(-1)
 
 assert got.tolist() == [[1, 0], [0.5, 0.5]]

@@ -12,5 +12,6 @@ PATCH = Patch(
         meaning="a float16 loss adds up its terms, and counts them, in float16, which ends at 65504.",
         by_hand="take the loss on logits.float().",
         left_alone="a loss over fewer than 1,024 terms is not looked at.",
+        keywords="mean zero 0 inf loss nan cross entropy",
     ),
 )

@@ -14,5 +14,6 @@ PATCH = Patch(
         ),
         by_hand="load the model in float32, or call model.float(), and use torch.autocast for speed.",
         left_alone=("weights that FSDP or ZeRO has flattened, and tensor subclasses, cannot be retyped in place."),
+        keywords="adam adamw optimizer eps epsilon nan weights",
     ),
 )

@@ -13,5 +13,6 @@ PATCH = Patch(
         meaning="on the CPU, multinomial now and then picks a category of probability 0 from float16 probabilities.",
         by_hand="sample from probabilities.float().",
         left_alone="only plain tensors on the CPU are looked at.",
+        keywords="multinomial sampling banned token",
     ),
 )

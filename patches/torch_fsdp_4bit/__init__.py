@@ -21,5 +21,6 @@ PATCH = Patch(
         left_alone=(
             "only units that hold 4-bit weights are rearranged. Give the others one dtype, or units of their own."
         ),
+        keywords="fsdp qlora bitsandbytes 4 bit",
     ),
 )

@@ -20,5 +20,6 @@ PATCH = Patch(
             "load the model in float32, or set p.data = p.data.float() for each trainable p before wrapping the model."
         ),
         left_alone=("weights that FSDP or ZeRO has flattened, and tensor subclasses, cannot be retyped in place."),
+        keywords="gradscaler unscale amp gradients",
     ),
 )

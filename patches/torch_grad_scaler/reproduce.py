@@ -7,7 +7,8 @@ device = "cuda" if torch.cuda.is_available() else "cpu"
 
 def train(dtype: torch.dtype) -> torch.Tensor:
     weight = torch.nn.Parameter(torch.ones(8, dtype=dtype, device=device))
-    optimizer = torch.optim.AdamW([weight], lr=1e-5)  # Steps this small vanish in float16.
+    # Steps this small vanish in float16.
+    optimizer = torch.optim.AdamW([weight], lr=1e-5)
     # Before torch 2.3 there is a scaler only for CUDA.
     scaler = torch.cuda.amp.GradScaler(64.0) if device == "cuda" else torch.amp.GradScaler("cpu", 64.0)
     for _ in range(3):

@@ -18,5 +18,6 @@ PATCH = Patch(
         meaning="this operator has no half-precision kernel on this device.",
         by_hand="pass its operands as x.float().",
         left_alone="only the listed operators are redone in float32: not their backward alone, and not with out=.",
+        keywords="svd fft cdist quantile ctc linalg interpolate implemented not kernel cpu",
     ),
 )

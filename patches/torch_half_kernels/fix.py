@@ -13,14 +13,13 @@ from torch import Tensor
 from dtype_autofix.core.engine import Change
 from dtype_autofix.core.events import Repair
 from dtype_autofix.intercept import tracing
-from dtype_autofix.intercept.calls import Call, Plan
+from dtype_autofix.intercept.calls import Call, Plan, tensors_in
 from dtype_autofix.intercept.rules import before, on_refusal, spellings
 from dtype_autofix.numerics import casting, operands
 
 from . import PATCH, tables
 
 _FASTER = "load the model in float32, or move it to a GPU. Either is far faster than float16 on this CPU."
-_CAST_BACK = "compute it in float32 and cast back: op(x.float()).to(x.dtype)."
 _RUNNING_STATISTICS = {"batch_norm": (3, 4), "instance_norm": (3, 4)}
 
 
@@ -70,8 +69,9 @@ def _widen_and_cast_back(call: Call) -> Plan | None:
     if not (half := _half_of(call)):
         return None
     is_slow = half is torch.float16 and tracing.RELEASE < (2, 3) and operands.floats_of(call)[0].is_cpu
-    repairs = [Repair(_subject(call), half, torch.float32, by_hand=_FASTER if is_slow else _CAST_BACK)]
-    casts, first = operands.casts(call, torch.float32), next(operands.tensors_in(operands.first_of(call)), None)
+    by_hand, then = (_FASTER, "") if is_slow else ("", f"Then cast the result back with .to({half}).")
+    repairs = [Repair(_subject(call), half, torch.float32, by_hand=by_hand, then=then)]
+    casts, first = operands.casts(call, torch.float32), next(tensors_in(operands.first_of(call)), None)
     finish = functools.partial(_cast_back, half if first is None else first.dtype)
     written = (0,) if operands.is_in_place(call) else _RUNNING_STATISTICS.get(call.function.__name__, ())
     if not written:

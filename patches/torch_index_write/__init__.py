@@ -19,5 +19,6 @@ PATCH = Patch(
         meaning="an indexed write got a source of another dtype than its destination.",
         by_hand="cast the source: source.to(destination.dtype).",
         left_alone="only floats are cast to floats, and only where they stay finite.",
+        keywords="scatter index put add",
     ),
 )

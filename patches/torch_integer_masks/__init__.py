@@ -18,5 +18,6 @@ PATCH = Patch(
         meaning="masks are bool, and an integer mask is not taken for one.",
         by_hand="write mask == 1 or mask == 0, whichever you mean. On integers, ~ gives -1 and -2.",
         left_alone="only a mask of 0 and 1 has a single reading. Other values would all count as True.",
+        keywords="masked fill where mask boolean",
     ),
 )

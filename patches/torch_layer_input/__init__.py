@@ -15,8 +15,8 @@ PATCH = Patch(
             FLOATS_DIFFER["conv"],
             FLOATS_DIFFER["norm"],
             FLOATS_DIFFER["any"],
-            r"input must have the type torch\.",
-            r"RNN input dtype \( [\w.]{1,60} \) does not match",
+            r"input must have the type torch\. \w{1,9}? , got type torch\. b?float",
+            r"RNN input dtype \( torch\. b?float\d{2} \) does not match",
             r"Input and (?: parameter | hidden ) tensors are not the same dtype",
             r"prelu: Type promoting not supported",
             r"All tensors must have the same dtype, got input1",
@@ -28,5 +28,9 @@ PATCH = Patch(
         meaning="a layer got an input of another float dtype than its weights.",
         by_hand="cast the input where it enters the model or the layer: x.to(layer.weight.dtype).",
         left_alone=("the input is cast only for plain weights, outside TorchScript, and where it stays finite."),
+        keywords=(
+            "lstm gru rnn recurrent linear conv conv1d conv2d convolution layernorm batchnorm norm "
+            "multiheadattention transformer transformerencoder mat1 mat2 mismatch head"
+        ),
     ),
 )

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from dtype_autofix.core.engine import Change
-from dtype_autofix.intercept.calls import Call, Plan
+from dtype_autofix.intercept.calls import Call, Plan, tensors_in
 from dtype_autofix.intercept.rules import before, on_refusal
 from dtype_autofix.numerics import casting, operands
 
@@ -42,9 +42,9 @@ def _cast_input_and_state(call: Call) -> Plan | None:
     if len(call.args) < 4 or not operands.floats_of(call):
         return None
     place = _place_of_the_weights(call.args)
-    dtype, repairs = next(operands.tensors_in(call.args[place])).dtype, []
+    dtype, repairs = next(tensors_in(call.args[place])).dtype, []
     for subject, value in ("a layer's input", call.args[0]), ("a layer's state", call.args[place - 1]):
-        found = {each.dtype for each in operands.tensors_in(value) if each.is_floating_point()} - {dtype}
+        found = {each.dtype for each in tensors_in(value) if each.is_floating_point()} - {dtype}
         repairs += [casting.repair_of(subject, each, dtype) for each in found]
     return Plan(repairs, mend=operands.casts(call, dtype, range(place))) if repairs else None
 
@@ -52,7 +52,7 @@ def _cast_input_and_state(call: Call) -> Plan | None:
 def _is_mixed_on_the_cpu(*args: Any, **kwargs: Any) -> bool:
     if len(args) < 4 or not isinstance(args[0], Tensor) or not args[0].is_cpu:
         return False
-    return any(each.dtype is not args[0].dtype for each in operands.tensors_in(args[_place_of_the_weights(args)]))
+    return any(each.dtype is not args[0].dtype for each in tensors_in(args[_place_of_the_weights(args)]))
 
 
 def _cast_unchecked_input(call: Call) -> Plan | None:

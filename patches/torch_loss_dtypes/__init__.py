@@ -24,5 +24,16 @@ PATCH = Patch(
             "pass class ids as labels.long(), other targets as labels.float(), and take the loss on logits.float()."
         ),
         left_alone=("float class ids, and multi-label targets other than 0 and 1, have no single reading."),
+        keywords="loss labels label crossentropyloss cross entropy bce mse target class weights",
+        fixes={
+            rf"(?: cross_entropy | nll_loss ) .{{0,400}}? scalar type {FLOAT} but found {FLOAT}": (
+                "take the loss on logits.float(), and give it its class weights as weight=weight.float()."
+            ),
+            rf"Long \w{{0,12}}? ,? but (?: found | got ) {FLOAT}": (
+                "keep class ids as int64 from the start. If the targets are quantities, use a loss for regression."
+            ),
+            r"Long \w{0,12}? ,? but (?: found | got ) | not implemented for": "pass the class ids as labels.long().",
+            rf"Found dtype {FLOAT}": "give both operands one dtype, as in loss(prediction.float(), target.float()).",
+        },
     ),
 )

@@ -21,5 +21,6 @@ PATCH = Patch(
         meaning=("a matrix product got two float dtypes, and torch does not promote them as it does for + and *."),
         by_hand="cast the narrower operand up, as in a.float() @ b.",
         left_alone="float16 with bfloat16 has no wider one, and a narrower out= may be the wrong one.",
+        keywords="matmul bmm mm einsum dot product",
     ),
 )

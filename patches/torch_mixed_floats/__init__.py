@@ -21,5 +21,6 @@ PATCH = Patch(
         meaning="an operator got two float dtypes, and needs one.",
         by_hand="cast the narrower operand up with .float(). Keep a moving average in float32.",
         left_alone="float16 with bfloat16 has no wider one, and an average in a narrower dtype would not move.",
+        keywords="lerp grid sample solve allclose ema average",
     ),
 )

@@ -1,5 +1,5 @@
 from dtype_autofix.core.registry import Advice, Patch
-from dtype_autofix.core.wordings import NARROW_IDS
+from dtype_autofix.core.wordings import NARROW_IDS, NOT_AN_INDEX
 
 PATCH = Patch(
     summary="Widens ids in a narrow or unsigned integer dtype to int64.",
@@ -12,6 +12,9 @@ PATCH = Patch(
         errors=(rf"scalar types {NARROW_IDS}",),
         meaning="ids are stored in an integer dtype that this operator does not take.",
         by_hand="pass ids.long(), which is exact.",
-        left_alone="the ids are out of range in int64 too, or are of a tensor subclass.",
+        left_alone="ids are widened for embeddings, gather and losses. Indexing with [] is too frequent to be wrapped.",
+        keywords="uint16 uint32 int16 unsigned embedding token",
+        shared_errors=NOT_AN_INDEX,
+        raised_in=r"< (?: int8 | int16 | int32 | uint16 | uint32 | uint64 ) >",
     ),
 )

@@ -12,5 +12,6 @@ PATCH = Patch(
         meaning="NumPy has no bfloat16.",
         by_hand="call tensor.float().numpy(), which is exact.",
         left_alone="only plain tensors are converted.",
+        keywords="numpy pandas sklearn matplotlib",
     ),
 )

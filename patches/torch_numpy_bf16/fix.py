@@ -22,7 +22,7 @@ def _as_float32(call: Call) -> Plan | None:
     tensor = call.get("self")
     if not casting.is_plain(tensor) or tensor.dtype is not torch.bfloat16:
         return None
-    repair = Repair("a tensor that goes to NumPy, as a read-only copy", torch.bfloat16, torch.float32)
+    repair = Repair("a tensor that goes to NumPy, as a read-only copy", torch.bfloat16, torch.float32, cast=".float()")
     return Plan([repair], mend={"self": casting.to(torch.float32)}, finish=_read_only)
 
 

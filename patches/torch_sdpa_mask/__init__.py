@@ -30,5 +30,6 @@ PATCH = Patch(
             "an integer mask is read only if it is ones and zeros with a 1 in it, or additive. The -1 and -2 that "
             "~mask and mask - 1 make are neither."
         ),
+        keywords="attention mask sdpa cudnn scaled dot product padding attn",
     ),
 )

@@ -16,6 +16,8 @@ from dtype_autofix.numerics import attention, casting
 
 from . import hidden_rows, kernels, masks
 
+_WITHOUT_CUDNN = "upgrade to cuDNN 9.26, or call torch.backends.cuda.enable_cudnn_sdp(False)."
+
 
 def changes(module: ModuleType) -> list[Change]:
     return [
@@ -65,19 +67,18 @@ def _mend_misread_mask(call: Call) -> Plan | None:
         return None
     if not (attention.runs_torchs_kernel(call) and hidden_rows.may_be_in(mask)):
         return None
-    repair = Repair("the mask's rows that attend to nothing", mask.dtype, "-inf")
+    repair = Repair("the mask's rows that attend to nothing", mask.dtype, "-inf", by_hand=_WITHOUT_CUDNN)
     return Plan([repair], call=call.replace(attn_mask=hidden_rows.written_as_infinity(mask, dtype)))
 
 
 def _cast_mask(call: Call, dtype: torch.dtype) -> Plan:
     mask = call.get("attn_mask")
-    convert, lossy = (masks.for_floats if mask.is_floating_point() else masks.for_integers)(mask, dtype)
-    repairs = [Repair("the attention mask", mask.dtype, dtype, lossy)]
+    convert, repair = (masks.for_floats if mask.is_floating_point() else masks.for_integers)(mask, dtype)
     if not hidden_rows.has_the_faulty_kernel(mask.device) and not (mask.is_cuda and mask.dtype is torch.float32):
-        return Plan(repairs, mend={"attn_mask": convert})
+        return Plan([repair], mend={"attn_mask": convert})
     # On a GPU, what has to be done depends on the kernel and the length, so each call is looked at afresh.
     mended = convert(mask)
     if hidden_rows.are_fatal(call.replace(attn_mask=mended), dtype):
         mended = hidden_rows.written_as_infinity(mended, dtype)
         hidden_rows.mark_as_safe(mended)
-    return Plan(repairs, call=call.replace(attn_mask=mended))
+    return Plan([repair], call=call.replace(attn_mask=mended))

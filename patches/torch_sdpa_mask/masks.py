@@ -9,10 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dtype_autofix.core.events import Repair
 from dtype_autofix.intercept import tracing
 from dtype_autofix.intercept.calls import Decline, Function
 from dtype_autofix.numerics import casting, values
 
+_SUBJECT = "the attention mask"
 _DOUBTFUL = (
     "attn_mask dtype is integer, and its values are neither 0 and 1 (1 attends) nor additive (0 and below). The -1 and "
     "-2 of ~mask, and the 0 and -1 of mask - 1, would hide nothing: write mask == 0 or mask == 1."
@@ -20,9 +22,10 @@ _DOUBTFUL = (
 _bounds, _highest = values.LastVerdict(), values.LastVerdict()
 
 
-def for_integers(mask: Tensor, dtype: torch.dtype) -> tuple[Function, bool]:
+def for_integers(mask: Tensor, dtype: torch.dtype) -> tuple[Function, Repair]:
     reading = _reading_of(mask, dtype)
-    return functools.partial(_from_integers, reading, dtype), reading not in ("ones", "additive")
+    lossy, cast = reading not in ("ones", "additive"), ".bool()" if reading == "ones" else ""
+    return functools.partial(_from_integers, reading, dtype), Repair(_SUBJECT, mask.dtype, dtype, lossy, cast=cast)
 
 
 def _reading_of(mask: Tensor, dtype: torch.dtype) -> str | None:
@@ -56,8 +59,8 @@ def _from_integers(reading: str | None, dtype: torch.dtype, mask: Tensor) -> Ten
     return torch.where(_ones_attend(*bounds), _hiding_zeros(mask, dtype), _saturated(mask, dtype))
 
 
-def for_floats(mask: Tensor, dtype: torch.dtype) -> tuple[Function, bool]:
-    return functools.partial(_from_floats, dtype), casting.loses_precision(mask.dtype, dtype)
+def for_floats(mask: Tensor, dtype: torch.dtype) -> tuple[Function, Repair]:
+    return functools.partial(_from_floats, dtype), casting.repair_of(_SUBJECT, mask.dtype, dtype)
 
 
 def _from_floats(dtype: torch.dtype, mask: Tensor) -> Tensor:

@@ -15,5 +15,6 @@ PATCH = Patch(
         ),
         by_hand="create the cache in the model's dtype, or cast all three with .to(dtype).",
         left_alone=("float16 with bfloat16 has no single reading, and a cast that would make inf is not made."),
+        keywords="query key value cache attention kv",
     ),
 )

@@ -30,5 +30,6 @@ PATCH = Patch(
         meaning="JSON has no form for dtypes, NumPy values or tensors.",
         by_hand="store value.tolist(), or a dtype's name such as 'bfloat16'.",
         left_alone=("only transformers' own writers are patched, since other libraries rely on json raising."),
+        keywords="json serializable",
     ),
 )

@@ -7,7 +7,8 @@ from pathlib import Path
 import numpy as np
 from transformers.trainer_callback import TrainerState
 
-state = TrainerState(log_history=[{"eval_recall": np.array([0.5, 0.25], dtype="float32")}])
+recall = np.array([0.5, 0.25], dtype="float32")
+state = TrainerState(log_history=[{"eval_recall": recall}])
 with tempfile.TemporaryDirectory() as folder:
     path = Path(folder, "trainer_state.json")
 

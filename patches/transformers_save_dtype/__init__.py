@@ -20,5 +20,6 @@ PATCH = Patch(
             "getattr(torch, name)."
         ),
         left_alone=("this text did not come from save_pretrained in this process, and torch itself takes no names."),
+        keywords="save pretrained config checkpoint",
     ),
 )

@@ -2,6 +2,8 @@
 
 This module loads in every Python process, so it imports nothing that `site` has not, `__future__` included.
 The rest of the package loads when a watched library does.
+
+PYTEST_DONT_REWRITE: pytest would warn that it cannot rewrite a plugin's package that was imported before it started.
 """
 
 import _thread
@@ -14,7 +16,10 @@ if TYPE_CHECKING:
     from types import ModuleType
     from typing import Any
 
-__all__ = ["install", "status"]
+    from dtype_autofix.core.public import PatchStatus, Status, StrictModeError
+
+__all__ = ["PatchStatus", "Status", "StrictModeError", "install", "status"]
+__version__ = "0.2.0"
 
 _OFF = ("off", "0", "false", "no")
 _watched: "set[str]" = set()
@@ -25,7 +30,8 @@ def install() -> None:
     """Start the package. The .pth file calls this; call it yourself only where no .pth file runs."""
     global _install_was_called
     _install_was_called = True
-    if _finder in sys.meta_path or os.environ.get("DTYPE_AUTOFIX", "").strip().lower() in _OFF:
+    is_off = os.environ.get("DTYPE_AUTOFIX", "").strip().lower() in _OFF
+    if _finder in sys.meta_path or (is_off and not os.environ.get("DTYPE_AUTOFIX_FINDINGS")):
         return
     # A patch's folder is named <library>_<fault>, so the libraries are known without importing any patch.
     _watched.update(name.partition("_")[0] for name in os.listdir(_patches_folder()) if name[0] not in "_.")
@@ -34,11 +40,21 @@ def install() -> None:
         _hand_to_engine(None)
 
 
-def status() -> "dict[str, Any]":
+def status() -> "Status":
     """What is applied in this process and what has fired, as data that `json.dumps` accepts."""
     from dtype_autofix import startup
 
     return startup.status(_finder in sys.meta_path)
+
+
+if not TYPE_CHECKING:  # A type checker would take any name for an attribute.
+
+    def __getattr__(name):
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from dtype_autofix.core import public
+
+        return getattr(public, name)
 
 
 def _patches_folder() -> str:

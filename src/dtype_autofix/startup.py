@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import threading
 from types import ModuleType
-from typing import Any
+from typing import cast
 
 from dtype_autofix.advice import crashes
 from dtype_autofix.core import engine, events, registry
+from dtype_autofix.core.public import Status
 from dtype_autofix.output import counts, notices
 
 _first_call = threading.Lock()
@@ -32,11 +33,8 @@ def library_imported(module: ModuleType | None, watched: set[str]) -> None:
     engine.modules_imported(module)
 
 
-def status(is_installed: bool) -> dict[str, Any]:
+def status(is_installed: bool) -> Status:
     fired = counts.by_patch()
     states = {name: engine.state_of(name, is_installed) for name in registry.patch_ids()}
-    return {
-        "mode": registry.current_settings().mode,
-        "installed": is_installed,
-        "patches": {name: {**state._asdict(), "fired": fired[name]} for name, state in states.items()},
-    }
+    patches = {name: {**state._asdict(), "fired": fired[name]} for name, state in states.items()}
+    return cast("Status", {"mode": registry.current_settings().mode, "installed": is_installed, "patches": patches})

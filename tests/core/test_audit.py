@@ -6,7 +6,7 @@ import pytest
 from helpers import passes, run
 
 REPEAT = "import toy.first as t\nfor _ in range({}): t.answer()\n"
-STORED = Path(__file__).with_name("logs")
+STORED, STORED_2 = (Path(__file__).with_name("logs") / f"format{number}" for number in (1, 2))
 
 
 def records(folder):
@@ -21,7 +21,7 @@ def test_a_killed_job_keeps_its_first_record(sandbox, tmp_path):
     log = tmp_path / "new/log"
     sandbox.run(REPEAT.format(2) + "import os; os.kill(os.getpid(), 9)", DTYPE_AUTOFIX_LOG=log, RANK=5)
     (record,) = records(log)
-    assert record.keys() == {*json.loads((STORED / "version1.jsonl").read_text().splitlines()[0]), "kind", "message"}
+    assert record.keys() == json.loads((STORED_2 / "version2.jsonl").read_text().splitlines()[0]).keys()
     assert [record[name] for name in ("patch", "file", "line", "rank")] == ["toy_halved", "<string>", 2, 5]
 
 
@@ -60,6 +60,11 @@ def test_a_log_in_format_1_opens_whole():
 @pytest.mark.parametrize("options", [[], ["--json"]], ids=["table", "json"])
 def test_a_log_in_format_1_gives_the_report_that_it_gave_when_it_was_written(options):
     assert report(STORED, *options).stdout == (STORED / f"version1{'.json' if options else '.txt'}").read_text()
+
+
+def test_a_log_in_format_2_opens_whole():
+    merged = json.loads(passes(report(STORED_2, "--json")).stdout)
+    assert [line.get("kind") for line in merged["lines"]] == [None, "warning", "finding"] and not merged["unreadable"]
 
 
 def test_a_warning_reaches_the_log_the_report_and_the_status(sandbox, tmp_path):

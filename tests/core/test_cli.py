@@ -20,7 +20,7 @@ def listed(sandbox, **variables):
 
 def test_list_fits_80_columns_and_imports_no_library():
     done = passes(run("-X", "importtime", "-m", "dtype_autofix", "list"))
-    assert max(map(len, done.stdout.splitlines())) <= 80 and "hook ran" in done.stdout
+    assert max(map(len, done.stdout.splitlines())) <= 80 and "Programs that run on this Python" in done.stdout
     assert all(name in done.stdout for name in registry.patches())
     assert not {"torch", "transformers", "wrapt"} & {line.split()[-1] for line in done.stderr.splitlines()}
 
@@ -85,7 +85,7 @@ def test_explain_takes_an_id_a_message_or_standard_input():
 WORDINGS = {
     "mat1 and mat2 must have the same dtype": "torch_layer_input",
     "mat1 and mat2 must have the same dtype, but got Float and BFloat16": "torch_layer_input",
-    "mat1 and mat2 must have the same dtype, but got Long and Float": "integer_matmul",
+    "mat1 and mat2 must have the same dtype, but got Long and Float": "integer_features",
     "self and mat2 must have the same dtype, but got Half and Char": "integer_matmul",
     "expected mat1 and mat2 to have the same dtype, but got: float != c10::Half": "torch_matmul",
     "expected m1 and m2 to have the same dtype, but got: float != c10::Float8_e4m3fn": "integer_matmul",
@@ -97,6 +97,21 @@ WORDINGS = {
     "\"nll_loss_forward_reduce_cuda_kernel_2d_index\" not implemented for 'Int'": "torch_loss_dtypes",
     "\"LayerNormKernelImpl\" not implemented for 'Half'": "torch_half_kernels",
     "invalid dtype for bias - should match query's dtype": "torch_sdpa_mask",
+    "Input type (CUDAHalfType) and weight type (CUDAFloatType) should be the same": "torch_layer_input",
+    "Cannot convert a MPS Tensor to float64 dtype as the MPS framework doesn't support float64.": "mps_dtypes",
+    "BFloat16 is not supported on MPS": "mps_dtypes",
+    "Trying to convert BFloat16 to the MPS backend but it does not have support for that dtype.": "mps_dtypes",
+    "MPS BFloat16 is only supported on MacOS 14 or newer": "mps_dtypes",
+    "Current CUDA Device does not support bfloat16. Please switch dtype to float16.": "gpu_without_bfloat16",
+    "Bfloat16 is only supported on GPUs with compute capability of at least 8.0.": "gpu_without_bfloat16",
+    "Your setup doesn't support bf16/gpu.": "gpu_without_bfloat16",
+    "FlashAttention only support fp16 and bf16 data type": "flash_attention_float32",
+    "Flash Attention 2.0 only supports torch.float16 and torch.bfloat16 dtypes.": "flash_attention_float32",
+    "probability tensor contains either `inf`, `nan` or element < 0": "float16_overflow",
+    "Minimum loss scale reached (0.0001).": "float16_overflow",
+    "Could not set tensor of type c10::BFloat16 to a tensor of type float": "data_of_another_dtype",
+    "\"nms_kernel\" not implemented for 'BFloat16'": "nms_on_bfloat16",
+    "[enforce fail at pair.cc:446] op.preamble.length <= op.nbytes. 16 vs 8": "collective_dtypes",
     "Object of type float32 is not JSON serializable": "transformers_json",
 }
 
@@ -110,6 +125,42 @@ def test_wordings_with_prefixes_colours_and_wrapped_lines(message, prefix):
     for lines in [line], textwrap.wrap(line, 30), [line[start : start + 23] for start in range(0, len(line), 23)]:
         text = "\r\n".join(f"{prefix}\x1b[1;31m{each}\x1b[0m" for each in lines)
         assert matching.find(text)[0].id == WORDINGS[message]
+
+
+@pytest.mark.parametrize(
+    ("typed", "page"),
+    [
+        ("nan", "float16_overflow"),
+        ("My loss is NaN in fp16!", "float16_overflow"),
+        ("LSTM", "torch_layer_input"),
+        ("flash attention", "flash_attention_float32"),
+        ("Apple MPS", "mps_dtypes"),
+        ("LSTM: Expected input to be 2D or 3D", None),
+        ("is", None),
+    ],
+)
+def test_explain_takes_keywords(typed, page):
+    done = cli("explain", typed)
+    assert done.stdout.startswith(f"# {page}\n") if page else done.returncode == 1
+
+
+def test_the_public_names_load_on_demand():
+    code = """
+import sys, importlib.metadata, dtype_autofix
+assert [name for name in sys.modules if name.startswith("dtype_autofix")] == ["dtype_autofix"]
+from dtype_autofix import Status, StrictModeError
+assert issubclass(StrictModeError, RuntimeError) and dtype_autofix.status().keys() == Status.__annotations__.keys()
+assert dtype_autofix.__version__ == importlib.metadata.version("dtype-autofix") and not hasattr(dtype_autofix, "x")
+"""
+    passes(run("-c", code))
+
+
+def test_verify_calls_a_warning_a_warning_in_its_table_only(sandbox):
+    path = sandbox.folder / "dtype_autofix/patches/toy_halved/__init__.py"
+    path.write_text(path.read_text().replace('"never."),', '"never."), only_warns=True'))
+    sandbox.write(path.with_name("reproduce.py"), "import toy.first as t; assert t.answer() == 42, 'wrong'")
+    assert sandbox.cli("verify", "toy_halved").stdout.startswith("toy_halved: warned")
+    assert '"verdict": "repaired"' in sandbox.cli("verify", "toy_halved", "--json").stdout
 
 
 def test_a_device_mismatch_is_not_a_dtype_error():

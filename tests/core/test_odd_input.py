@@ -11,7 +11,7 @@ import pytest
 
 from dtype_autofix.cli import commands, report
 
-RECORD = json.loads(Path(__file__).with_name("logs").joinpath("version1.jsonl").read_text().splitlines()[0])
+RECORD = json.loads(Path(__file__).with_name("logs").joinpath("format1/version1.jsonl").read_text().splitlines()[0])
 ERROR = b"mat1 and mat2 must have the same dtype, but got Float and BFloat16\n"
 
 

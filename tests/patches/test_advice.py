@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from dtype_autofix.advice import crashes, matching
+from dtype_autofix.advice import lines, matching
 from helpers import needs, passes, run, run_code
 
 FLOATS, IDS = torch.ones(2, 2), torch.ones(2, 2, dtype=torch.int64)
@@ -38,6 +38,11 @@ ERRORS = [
     ("float_token_ids", lambda: nn.Embedding(2, 2)(HALVES)),
     ("float_token_ids", lambda: FLOATS[FLOATS]),
     ("integer_matmul", lambda: F.linear(FLOATS, IDS.to(torch.int8))),
+    ("integer_features", lambda: nn.Linear(2, 2)(IDS)),
+    ("integer_features", lambda: torch.bmm(IDS[None], FLOATS[None])),
+    ("integer_features", lambda: nn.Conv1d(2, 2, 1)(IDS)),
+    ("integer_features", lambda: nn.LSTM(2, 2)(IDS)),
+    ("torch_matmul", lambda: F.cross_entropy(torch.bmm(HALVES[None], OTHER_HALVES[None])[0], IDS[0])),
     ("uint8_images", lambda: nn.Conv2d(2, 2, 1)(IMAGE)),
     ("uint8_images", lambda: nn.Conv2d(2, 2, 1, bias=False)(IMAGE)),
     ("fractions_into_integers", lambda: IDS.index_put((IDS[0],), FLOATS)),
@@ -51,15 +56,70 @@ ERRORS = [
 def test_each_error_finds_its_page(page, fault):
     with pytest.raises(Exception) as caught:
         fault()
-    assert crashes.advice_for(caught.value)[-1].endswith(f"explain {page}")
+    assert lines.advice_for(caught.value)[-1].endswith(f"explain {page}")
     assert matching.find("".join(traceback.format_exception(caught.type, caught.value, caught.tb)))[0].id == page
 
 
-@pytest.mark.parametrize("fault", [lambda: FLOATS @ torch.ones(3, 3), lambda: nn.Linear(3, 3)(FLOATS), lambda: {}[1]])
+def advice_for(fault):
+    with pytest.raises(Exception) as caught:
+        fault()
+    return "\n".join(lines.advice_for(caught.value))
+
+
+def test_narrow_ids_are_not_taken_for_floats():
+    ids = IDS.short()
+    assert "ids is int16" in (said := advice_for(lambda: FLOATS[ids])) and "explain torch_narrow_ids" in said
+
+
+def test_class_weights_are_not_taken_for_labels():
+    message = "in cross_entropy\nRuntimeError: expected scalar type Float but found Double"
+    assert "weight=weight.float()" in matching.find(f'File "/x/torch/nn/functional.py", line 1, {message}')[0].by_hand
+
+
+def test_no_switch_is_promised_for_torchscript():
+    unit = torch.jit.CompilationUnit("def invert(mask: Tensor):\n    return 1 - mask\n")
+    assert "inside TorchScript" in (said := advice_for(lambda: unit.invert(IDS.bool()))) and "ENABLE" not in said
+
+
+def test_an_error_that_stands_in_a_graph_says_why():
+    assert "under torch.compile" in advice_for(lambda: torch.compile(lambda: IDS.softmax(0) + 1, backend="eager")())
+
+
+@pytest.mark.parametrize(
+    "start",
+    [
+        "threading.Thread(target=work)",
+        "multiprocessing.get_context('fork').Process(target=work)",
+        "multiprocessing.get_context('spawn').Process(target=work)",
+    ],
+)
+def test_an_error_that_ends_a_thread_or_a_worker(start, tmp_path):
+    (script := tmp_path / "train.py").write_text(f"""
+import multiprocessing, threading
+def work():
+    import torch
+    torch.nn.Embedding(2, 2)(torch.ones(2))
+if __name__ == "__main__":
+    (worker := {start}).start()
+    worker.join()
+""")
+    traceback, _, advice = passes(run(script)).stderr.partition("dtype-autofix:")
+    assert "RuntimeError" in traceback and advice.count("explain float_token_ids") == 1
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        lambda: FLOATS @ torch.ones(3, 3),
+        lambda: nn.Linear(3, 3)(FLOATS),
+        lambda: {}[1],
+        pytest.param(lambda: torch.multinomial(-FLOATS, 1), marks=needs("torch", ">=2.1")),
+    ],
+)
 def test_other_errors_get_nothing(fault):
     with pytest.raises(Exception) as caught:
         fault()
-    assert crashes.advice_for(caught.value) == []
+    assert lines.advice_for(caught.value) == []
 
 
 def test_the_traceback_and_the_exit_code_stay_and_advice_follows(tmp_path):

@@ -7,27 +7,21 @@ import pytest
 from dtype_autofix.advice import matching
 from dtype_autofix.cli import verify
 from dtype_autofix.core import gates, registry
-from helpers import has
-
-# Faults that old torch cannot show on a CPU.
-OLDEST_TORCH = {
-    "torch_grad_scaler": ">=2.3",
-    **{f"torch_fp16_{fault}": ">=2.2" for fault in ("epsilon", "master_weights", "loss_mean", "sampling")},
-}
+from helpers import shows_its_fault
 
 
 @pytest.mark.parametrize("patch", registry.patches().values(), ids=registry.patches())
 def test_fails_when_off_and_is_repaired_when_on(patch):
     if not (gate := gates.version_gate(patch)).is_open:
         pytest.skip(gate.reason)
-    if not has("torch", OLDEST_TORCH.get(patch.id, "")):
+    if not shows_its_fault(patch.id):
         pytest.skip("this torch shows the fault only on a GPU")
 
     off = verify.run_reproducer(patch, "off")
     assert not off.passed and re.search(patch.fails_with, off.error), off.stderr
     assert "dtype-autofix:" not in off.stderr
     if "AssertionError" not in off.error:  # An error of the library's own, so it has to lead to the page.
-        assert matching.find(off.stderr)[0] is patch.advice
+        assert matching.find(off.stderr)[0].id == patch.id
 
     on = verify.run_reproducer(patch, "on")
     assert on.passed, on.stderr

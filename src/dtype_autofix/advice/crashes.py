@@ -1,24 +1,36 @@
-"""Prints advice after the traceback of a dtype error that ends the program, a notebook cell or a prompt's line.
+"""Prints advice after the traceback of a dtype error that ends a program, a worker, a thread or a notebook's cell.
 
-In a program it works from atexit and leaves sys.excepthook alone: libraries behave differently once that is set,
-and many replace it without calling the one before.
+It leaves sys.excepthook and threading.excepthook alone: libraries behave differently once those are set, and many
+replace them without calling the one before.
 """
 
 from __future__ import annotations
 
 import atexit
+import functools
+import os
 import sys
+import threading
 import traceback
+from collections.abc import Callable
 from types import ModuleType, TracebackType
+from typing import Any
 
-from dtype_autofix.core import engine, events, gates, registry
-from dtype_autofix.intercept.calls import Call, Plan
-from dtype_autofix.intercept.guard import StrictModeError
-from dtype_autofix.output.text import printable
+from dtype_autofix.core import engine
+from dtype_autofix.intercept import dispatch, targets
+from dtype_autofix.intercept.calls import Call, Function, Plan
+from dtype_autofix.intercept.guard import guarded
+
+error_subscribers: list[Callable[[BaseException, dict[str, Any]], None]] = []
+"""These are given each dtype error that gets advice, with the tensors of its call."""
 
 
 def watch() -> None:
     engine.when_imported("IPython.core.interactiveshell", _watch_ipython)
+    engine.when_imported("threading", _watch_threads)
+    _watch_if_a_worker()
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=_watch_worker)
     if not (sys.flags.inspect or hasattr(sys, "ps1")):
         atexit.register(_advise_at_exit)
         return
@@ -32,15 +44,48 @@ def watch() -> None:
 
 
 def _watch_ipython(module: ModuleType) -> None:
-    from dtype_autofix.intercept.rules import before
-
-    for change in before(module, "InteractiveShell.showtraceback", _advise_afterwards):
-        change.apply("the advice in IPython")
+    targets.watch(module.InteractiveShell, "showtraceback", dispatch.BEFORE, _advise_afterwards)
 
 
 def _advise_afterwards(call: Call) -> Plan | None:
     error = sys.exc_info()[1]
     return None if error is None else Plan(cleanup=lambda: _advise(error))
+
+
+def _watch_threads(module: ModuleType) -> None:
+    """Each thread is given a function that prints its error. It is not on the stack while the thread runs."""
+    targets.watch(module, "_make_invoke_excepthook", dispatch.AFTER, lambda call: Plan(finish=_followed_by_advice))
+    for thread in threading.enumerate():  # One of these may be the thread that is importing torch.
+        if type(invoke := vars(thread).get("_invoke_excepthook")) is not functools.partial and invoke:
+            vars(thread)["_invoke_excepthook"] = _followed_by_advice(invoke)
+
+
+def _followed_by_advice(print_error: Function) -> Function:
+    return functools.partial(_print_and_advise, print_error)
+
+
+def _print_and_advise(print_error: Function, thread: threading.Thread) -> None:
+    error = sys.exc_info()[1]
+    print_error(thread)
+    if isinstance(error, Exception):
+        _advise(error)
+
+
+def _watch_if_a_worker() -> None:
+    """A spawned worker imports the main module, and with it torch, before it knows of its parent."""
+    process = sys.modules.get("multiprocessing.process")
+    if process and (process.parent_process() or getattr(process.current_process(), "_inheriting", False)):
+        _watch_worker()
+
+
+def _watch_worker() -> None:
+    """multiprocessing catches a worker's error and prints it, so the error never reaches the exit."""
+    targets.watch(traceback, "print_exc", dispatch.BEFORE, _advise_if_it_ends_the_worker)
+
+
+def _advise_if_it_ends_the_worker(call: Call) -> Plan | None:
+    trace = sys.exc_info()[2]
+    return _advise_afterwards(call) if trace and trace.tb_frame.f_code.co_name == "_bootstrap" else None
 
 
 def _advise_at_exit() -> None:
@@ -51,46 +96,16 @@ def _advise_at_exit() -> None:
 
 
 def _advise(error: BaseException) -> None:
-    for line in advice_for(error):
+    guarded("the advice", _print_advice, error)
+
+
+def _print_advice(error: BaseException) -> None:
+    from dtype_autofix.advice import lines  # Only a program that has failed gets here.
+
+    for line in lines.advice_for(error, _publish):
         print(line, file=sys.stderr)
 
 
-def advice_for(error: BaseException) -> list[str]:
-    if isinstance(error, StrictModeError):
-        return []
-    notes = [note for note in getattr(error, "__notes__", ()) if str(note).startswith(events.PREFIX)]
-    unprinted = notes if sys.version_info < (3, 11) else []
-    advice = _find(error) or (error.__cause__ and _find(error.__cause__))
-    if not advice:
-        return unprinted
-    lines = [advice.meaning, f"Fix by hand: {advice.by_hand}"]
-    if not notes:
-        lines.append(f"Not repaired: {why_not_repaired(advice)}")
-    lines.append(f"More: dtype-autofix explain {advice.id}")
-    return unprinted + [f"{events.PREFIX} {printable(line)}" for line in lines]
-
-
-def _find(error: BaseException) -> registry.Advice | None:
-    from dtype_autofix.advice import matching
-
-    try:
-        message = str(error)
-    except Exception:  # The traceback has already shown that this error cannot be printed.
-        return None
-    # A worker's error comes with its own traceback in the message.
-    frames = [] if "Traceback (most recent" in message else traceback.format_tb(error.__traceback__)
-    return next(iter(matching.find(message, frames)), None)
-
-
-def why_not_repaired(advice: registry.Advice) -> str:
-    patch = registry.patches().get(advice.id)
-    if patch is None:
-        return advice.left_alone
-    state = engine.state_of(patch.id)
-    if state.state == "opt-in" and gates.version_gate(patch).is_open:
-        return f"this repair is opt-in. Set DTYPE_AUTOFIX_ENABLE={patch.id}, or DTYPE_AUTOFIX=all."
-    if state.state == "off":
-        return f"{patch.id} repairs this, but is {state.reason}."
-    if state.state in ("skipped", "unaffected"):
-        return f"{patch.id} does not apply here: {state.reason}."
-    return advice.left_alone
+def _publish(error: BaseException, operands: dict[str, Any]) -> None:
+    for subscriber in error_subscribers:
+        subscriber(error, operands)

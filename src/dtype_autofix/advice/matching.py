@@ -1,37 +1,28 @@
-"""Finds the advice for an error's text."""
+"""Finds the advice for an error's text, or for a few keywords."""
 
 from __future__ import annotations
 
 import collections
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
-from dtype_autofix.advice import pages
+from dtype_autofix.advice import pages, tracebacks
 from dtype_autofix.core import gates, registry
 
-_COLOUR = r"(?:\x1b|\\x1b|\\033|\^\[|␛)\[[0-9;]{0,40}[A-Za-z]"
-# As torchrun, srun, mpirun, pdsh and Ray write them.
-_RANK_PREFIX = (
-    r"^(?:[ \t]{0,20}"
-    r"(?:\[[\w ,]{0,40}\d\](?:<std\w{3}>)?:?|[\w.-]{0,80}\d:(?=\s)|\((?=[^()\n]{0,120}pid=)[^()\n]{0,200}\))){1,8}"
-)
-_BOX_DRAWING = r"[─-╿]"
-_PASSING_ON = r"torch._tensor\.py|dtype_autofix.intercept"
 _FLAGS = re.VERBOSE | re.IGNORECASE
+_LONGEST_QUESTION = 200
+_FILLERS = """
+    a an the my i is are was in on of to with under when why does get gets got become becomes goes and error dtype torch
+    nn model training train float16 bfloat16 float32 float64 fp16 bf16 fp32 half
+"""
 
 
-def _squeezed(text: str) -> str:
-    """Without any white space, since terminals also wrap lines in the middle of a word."""
-    text = re.sub(_RANK_PREFIX, "", re.sub(_COLOUR, "", text), flags=re.MULTILINE)
-    return re.sub(rf"\s+|{_BOX_DRAWING}", "", text)
-
-
-def find(text: str, frames: Sequence[str] = ()) -> list[registry.Advice]:
+def find(text: str, frames: Sequence[str] = (), dtypes: Sequence[str] = ()) -> list[registry.Advice]:
     """The advice that fits the last dtype error in `text`, best first.
 
-    `frames` is the traceback, where that is not part of the text.
+    `frames` is the traceback, where that is not part of the text. `dtypes` are those of the call that raised.
     """
-    text = _squeezed(text)
+    text = tracebacks.squeezed(text)
     matches = [
         (match, advice, pattern in advice.errors)
         for advice in pages.all_advice().values()
@@ -42,27 +33,47 @@ def find(text: str, frames: Sequence[str] = ()) -> list[registry.Advice]:
         return []
     last_start = max(match.start() for match, _, _ in matches)
     matches = [entry for entry in matches if entry[0].end() > last_start]
-    before = text[: min(match.start() for match, _, _ in matches)]
-    trace = _squeezed("".join(frames)) or before
-    last_frame = _last_frame(trace)
+    start = min(match.start() for match, _, _ in matches)
+    trace = tracebacks.squeezed("".join(frames)) or text[:start]
+    call = tracebacks.last_call(trace) + "".join(f"<{dtype}>" for dtype in dtypes)
 
-    def fit(entry: tuple[re.Match[str], registry.Advice, bool]) -> tuple[bool, ...]:
-        _, advice, is_typical = entry
+    def fit(entry: tuple[re.Match[str], registry.Advice, bool]) -> tuple[int, ...]:
+        match, advice, is_typical = entry
         if advice.called_from:
             return (_is_called_from(*advice.called_from, trace),)
-        raised_there = bool(advice.raised_in and re.search(advice.raised_in, last_frame, _FLAGS))
-        return False, raised_there, bool(last_frame) and not advice.raised_in, is_typical and not raised_there
+        there = re.search(advice.raised_in, call, _FLAGS) if advice.raised_in else None
+        # Of two patterns that fit, the one that matches more text is the more particular.
+        if there:
+            return False, len(there[0]), False, False, len(match[0])
+        return False, 0, bool(call) and not advice.raised_in, is_typical, is_typical and len(match[0])
 
-    return list(dict.fromkeys(advice for _, advice, _ in sorted(matches, key=fit, reverse=True)))
+    ranked = {advice.id: advice for _, advice, _ in sorted(matches, key=fit, reverse=True)}
+    return [_with_the_fitting_fix(advice, call + text[start : start + 300]) for advice in ranked.values()]
 
 
-def _last_frame(trace: str) -> str:
-    """Not counting the frames that only pass an operator on: Tensor's Python methods, and this package's wrappers."""
-    frames = re.split(r'File"|File(?=[/~])|CellIn\[', trace)[1:]
-    return next((frame for frame in reversed(frames) if not re.search(_PASSING_ON, frame)), "")
+def _with_the_fitting_fix(advice: registry.Advice, text: str) -> registry.Advice:
+    fix = next((fix for pattern, fix in advice.fixes.items() if re.search(pattern, text, _FLAGS)), None)
+    return advice._replace(by_hand=fix) if fix else advice
 
 
 def _is_called_from(library: str, releases: str, trace: str) -> bool:
     # A pasted traceback may come from another machine, so a library that is absent here still counts.
     version = gates.installed_version(library) or gates.UNKNOWN
     return bool(re.search(rf"[/\\]{library}[/\\]", trace)) and gates.in_range(version, releases)
+
+
+def by_keywords(text: str) -> list[registry.Advice]:
+    """A page has to have every word, so that an error which merely names an LSTM finds nothing."""
+    words = set(re.findall(r"[a-z0-9]+", text.lower())) - set(_FILLERS.split()) if len(text) < _LONGEST_QUESTION else ()
+    found = [each for each in pages.all_advice().values() if words and {*words} <= _words_of(each)]
+    return sorted(found, key=lambda advice: min(map(_place_in(advice), words)))
+
+
+def _words_of(advice: registry.Advice) -> set[str]:
+    return {*advice.keywords.split(), *advice.id.split("_")}
+
+
+def _place_in(advice: registry.Advice) -> Callable[[str], int]:
+    """A page's first keywords are the ones that it is most about."""
+    keywords = advice.keywords.split()
+    return lambda word: keywords.index(word) if word in keywords else len(keywords)

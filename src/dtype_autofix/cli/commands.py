@@ -66,7 +66,7 @@ def _parser() -> argparse.ArgumentParser:
 
     command("list", _list, "show every patch and whether it is active here")
     command("explain", _explain, "show the page for a patch or an error", has_table=False).add_argument(
-        "text", nargs="*", metavar="ID_OR_ERROR", help="default: a traceback on standard input"
+        "text", nargs="*", metavar="ID_OR_ERROR", help="or a keyword; default: a traceback on standard input"
     )
     command("verify", _verify, "run the reproducers with the package off, then on").add_argument(
         "ids", nargs="*", metavar="ID", help="default: every patch that applies here"
@@ -98,8 +98,11 @@ def _list(args: argparse.Namespace) -> int:
     if args.json:
         print(json.dumps({"mode": current.mode, "startup_hook_ran": hook_ran, "patches": rows}, indent=2))
         return 0
-    hook = "ran" if hook_ran else "did not run, so nothing is patched until install() is called"
-    print(wrapped(f"Mode: {current.mode}. The start-up hook {hook}."), end="\n\n")
+    if hook_ran:
+        hook = "Programs that run on this Python load the package as they start, and get the active patches."
+    else:
+        hook = "The start-up hook did not run, so a program on this Python has to call dtype_autofix.install()."
+    print(wrapped(f"Mode: {current.mode}. {hook}"), end="\n\n")
     for row in rows:
         opted_in = " (opt-in)" if row["opt_in"] and row["state"] != "opt-in" else ""
         print(wrapped(f"{row['id']:<27} {row['state']}{opted_in}: {row['reason']}"))
@@ -115,7 +118,7 @@ def _list(args: argparse.Namespace) -> int:
 def _explain(args: argparse.Namespace) -> int:
     text = " ".join(args.text) if args.text not in ([], ["-"]) else _standard_input(is_asked_for=bool(args.text))
     known, word = pages.all_advice(), text.strip().lower()
-    found = [known[word]] if word in known else matching.find(text)
+    found = [known[word]] if word in known else matching.find(text) or matching.by_keywords(text)
     if not found:
         is_an_id = len(word) < 80 and len(word.split()) == 1
         why = settings.unknown_id(word, known) if is_an_id else "no known dtype error matches this text."
@@ -129,7 +132,7 @@ def _explain(args: argparse.Namespace) -> int:
         example = (advice.folder / "reproduce.py").read_text(encoding="utf-8")
         print(f"## Example\n\n```python\n{example}```")
     if others:
-        print("\n" + wrapped(f"The same message can also mean: {', '.join(other.id for other in others)}"))
+        print("\n" + wrapped(f"It can also mean: {', '.join(other.id for other in others)}"))
     return 0
 
 

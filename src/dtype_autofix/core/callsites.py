@@ -21,12 +21,23 @@ class CallSite(NamedTuple):
     line: int
 
     def __str__(self) -> str:
-        return f"{self.file}:{self.line}"
+        return f"{self.file}, line {self.line}" if self.file.startswith("Cell In[") else f"{self.file}:{self.line}"
 
 
 def innermost(frame: FrameType | None = None) -> CallSite:
     frame = users_frame(frame or sys._getframe(1))
-    return CallSite(frame.f_code.co_filename, frame.f_lineno)
+    return site_at(frame.f_code.co_filename, frame.f_lineno)
+
+
+def site_at(file: str, line: int) -> CallSite:
+    """IPython gives each cell the name of a file that does not exist, and its tracebacks show the cell instead."""
+    shell = getattr(getattr(sys.modules.get("IPython"), "InteractiveShell", None), "_instance", None)
+    number = shell and getattr(shell.compile, "_filename_map", {}).get(file)
+    return CallSite(file if number is None else f"Cell In[{number}]", line)
+
+
+def is_users(frame: FrameType) -> bool:
+    return _distance(frame.f_code.co_filename, frame.f_globals.get("__name__")) == _USER
 
 
 def users_frame(frame: FrameType | None = None) -> FrameType:

@@ -21,7 +21,11 @@ class Repair(NamedTuple):
     detail: str = ""
     """A repair with a detail is one of a kind, so it is announced even where others have been."""
     by_hand: str = ""
-    """The fix for this case, where that is not the patch's usual one."""
+    """The fix for this case, where that is not a cast of the operands."""
+    cast: str = ""
+    """How the operand is cast by hand, where `.to(dtype)` would not do."""
+    then: str = ""
+    """What has to be done by hand after that cast."""
 
 
 class Concern(NamedTuple):
@@ -34,12 +38,18 @@ class Concern(NamedTuple):
     message: str
     """It goes into the log, so it holds no value of a tensor."""
     by_hand: str = ""
+    sizes: str = ""
+    """What the numbers were. It goes to stderr only."""
 
 
 class Fault(NamedTuple):
     patch: str
     site: callsites.CallSite
     what: Repair | Concern
+    layer: str = ""
+    """The path of the layer in its model."""
+    fix: str = ""
+    """Code that fixes this very call."""
 
     @property
     def without_detail(self) -> Fault:
@@ -49,16 +59,25 @@ class Fault(NamedTuple):
 
     @property
     def by_hand(self) -> str:
-        return self.what.by_hand or registry.patches()[self.patch].advice.by_hand
+        fix = self.fix or self.what.by_hand or registry.patches()[self.patch].advice.by_hand
+        return f"{fix} {self.what.then}" if isinstance(self.what, Repair) and self.what.then else fix
+
+    @property
+    def subject(self) -> str:
+        subject = self.what.subject
+        if self.layer and subject.startswith("a layer's "):
+            return f"the {subject.split(' ', 2)[2]} of {self.layer}"
+        return f"{subject}{',' if ',' in subject else ''} in {self.layer}" if self.layer else subject
 
     def describe(self, verb: str = "repaired") -> str:
         rank, what = callsites.rank(), self.what
+        on_rank = "" if rank is None else f" on rank {rank}"
         if isinstance(what, Repair):
             remarks = "; ".join(filter(None, ["loses precision" if what.lossy else "exact", what.detail]))
-            sentence = f"{verb} {what.subject}, {dtype_name(what.found)} -> {dtype_name(what.used)} ({remarks})."
+            sentence = f"{verb} {self.subject}, {dtype_name(what.found)} -> {dtype_name(what.used)} ({remarks})."
         else:
-            sentence = what.message
-        on_rank = "" if rank is None else f" on rank {rank}"
+            sentence = f"{what.message} {what.sizes}".strip()
+            on_rank += f" in {self.layer}" if self.layer else ""
         return f"{self.patch} at {self.site}{on_rank}: {sentence} Fix by hand: {self.by_hand}"
 
 

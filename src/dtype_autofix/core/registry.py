@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import importlib
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -32,6 +32,12 @@ class Advice(NamedTuple):
     """A regular expression for the traceback's last frame. It settles messages that several faults share."""
     called_from: tuple[str, str] | None = None
     """A library, and its releases, that has the fault whenever it is anywhere in the traceback."""
+    fixes: Mapping[str, str] = {}
+    """Fixes that fit better than `by_hand`, each under a regular expression for the message and the last frame."""
+    applies: Callable[[Mapping[str, Any]], bool] | None = None
+    """For a message that is not always about dtypes. It is given the tensors of the call that raised, by name."""
+    keywords: str = ""
+    """The words by which `explain` finds the page, besides those of its id."""
 
     @property
     def id(self) -> str:

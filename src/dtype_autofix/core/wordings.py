@@ -1,11 +1,19 @@
 """Regular expressions for the ways in which torch 2.0 and later words a mismatch, for the advice to share."""
 
-FLOAT = (
-    r"(?: c10:: | at:: | CPU | torch\.(?:cuda\.)? )? (?: Half | BFloat16 | Float(?!8) | Double ) (?: Type | Tensor )?"
-)
+_PREFIX = r"(?: c10:: | at:: | CPU | CUDA | MPS | torch\.(?:cuda\.)? )?"
+FLOAT = rf"{_PREFIX} (?: Half | BFloat16 | Float(?!8) | Double ) (?: Type | Tensor )?"
 BYTE = r"(?: Byte | unsigned char | torch\.(?:cuda\.)?ByteTensor )"
-INTEGER = rf"(?: Long | Int | Short | Char | Bool | signed char | {BYTE} )"
+WHOLE = r"(?: (?: torch\.(?:cuda\.)? )? (?: Long | Int(?!8) | Short | Bool | UInt(?:16|32|64) ) )"
+"""The dtypes of counts, ids and flags, as against those in which weights are quantized."""
+QUANTIZED = r"(?: Char | signed char | (?:c10::)? Float8 )"
+INTEGER = rf"(?: {WHOLE} | Char | signed char | {BYTE} )"
 NARROW_IDS = r": Long, Int; but got (?: torch\. | CPU | CUDA | cuda\. ){1,2} (?: Byte | Char | Short | UInt )"
+NOT_AN_INDEX = (
+    r"tensors used as indices must be long",
+    r"Expected dtype int\d{1,3} [\w/]{0,60} for index",
+    r"one_hot is only applicable to index tensor",
+)
+"""These do not say which dtype was given."""
 NOT_FLOAT = rf"(?: {INTEGER} | (?:c10::)? Float8 )"
 
 
@@ -17,8 +25,9 @@ def mismatches(first: str, second: str) -> dict[str, str]:
         "any": rf"expected scalar type {first} \w{{0,60}}? but found {second}",
         "conv": (
             # The same dtype twice is a mismatch of devices.
-            rf"Input type \( (?! torch\.(?:cuda\.)? (\w{{1,60}}) \) and \w{{1,60}}? type \( torch\.(?:cuda\.)? \1 \) )"
-            rf"{first} \) and (?: bias | weight ) type \( {second} \) should be the same"
+            rf"Input type \( (?! {_PREFIX} (\w{{1,9}}?) (?: Type | Tensor ) \) "
+            rf"and \w{{1,6}}? type \( {_PREFIX} \1 (?: Type | Tensor ) )"
+            rf"{first} \w{{0,12}}? \) and (?: bias | weight ) type \( {second} \w{{0,12}}? \) should be the same"
         ),
     }
 

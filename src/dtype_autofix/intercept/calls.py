@@ -2,12 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from dtype_autofix.core.events import Repair
 
 Function = Callable[..., Any]
+
+
+def tensors_in(value: Any) -> Iterator[Any]:
+    if isinstance(value, sys.modules["torch"].Tensor):
+        yield value
+    elif type(value) in (list, tuple):
+        for item in value:
+            yield from tensors_in(item)
 
 
 class Call(NamedTuple):

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from dtype_autofix.core import callsites, events
-from dtype_autofix.intercept import dynamo
+from dtype_autofix.core import events
+from dtype_autofix.intercept import dynamo, faults
 from dtype_autofix.intercept.calls import Call, Decline, Plan, Rule
-from dtype_autofix.intercept.guard import FAILED, Refusal, guarded, refuse_if_strict
+from dtype_autofix.intercept.guard import FAILED, Refusal, guarded, is_strict, refuse
 
 BEFORE, ON_REFUSAL, AFTER = "before", "on refusal", "after"
 UNTOUCHED: Any = object()
@@ -118,8 +118,8 @@ def _examine(rule: Rule, rules: Rules, function: Any, args: Any, kwargs: Any, tr
 
 
 def _carry_out(plan: Plan, rule: Rule, rules: Rules, call: Call) -> Any:
-    if plan.repairs:
-        refuse_if_strict(rule.patch, plan.repairs[0])
+    if plan.repairs and is_strict():
+        refuse(faults.of(plan, rule, call)[0])
     if plan.commit and guarded(rule.patch, plan.commit) is FAILED:
         return UNTOUCHED
     try:
@@ -129,20 +129,20 @@ def _carry_out(plan: Plan, rule: Rule, rules: Rules, call: Call) -> Any:
             result = attempt(_without(rule, rules) if plan.call.function is call.function else (), plan.call)
     except Exception:
         if plan.commit:  # The program's state has changed, and that is never silent.
-            _announce(plan, rule)
+            _announce(plan, rule, call)
         raise
     finally:
         if plan.cleanup:
             guarded(rule.patch, plan.cleanup)
     if plan.finish and (finished := guarded(rule.patch, plan.finish, result)) is not FAILED:
         result = finished
-    _announce(plan, rule)
+    _announce(plan, rule, call)
     return result
 
 
-def _announce(plan: Plan, rule: Rule) -> None:
-    for each in plan.repairs:
-        events.publish(events.Fault(rule.patch, callsites.innermost(), each))
+def _announce(plan: Plan, rule: Rule, call: Call) -> None:
+    for fault in faults.of(plan, rule, call):
+        events.publish(fault)
 
 
 def _is_refusal(error: Exception) -> bool:

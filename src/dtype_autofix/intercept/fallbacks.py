@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import ast
 import dis
-import linecache
 import re
 from collections.abc import Iterator, Sequence
 from types import CodeType, FrameType
 from typing import Any
 
-from dtype_autofix.core import registry
+from dtype_autofix.core import registry, source
 from dtype_autofix.intercept import callers
 
 _ASSERTING_MODULES = ("unittest.case", "_pytest.python_api", "_pytest.raises")
@@ -38,11 +37,7 @@ def _expects(frame: FrameType, error: Exception) -> bool:
         return True
     if frame.f_code.co_name == "<lambda>":
         return False
-    try:
-        tree = ast.parse("".join(linecache.getlines(frame.f_code.co_filename, frame.f_globals)))
-    except SyntaxError:
-        tree = None
-    if not (tree and tree.body):
+    if (tree := source.tree_of(frame)) is None:
         return _may_have_a_handler(frame.f_code, frame.f_lasti)
     for block in reversed(_enclosing(tree, frame.f_lineno)):
         if isinstance(block, ast.With):

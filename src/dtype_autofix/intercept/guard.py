@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NoReturn
 
 from dtype_autofix.core import callsites, events, registry
+from dtype_autofix.core.public import StrictModeError
 from dtype_autofix.intercept.calls import Decline, Function
 
 FAILED: Any = object()
@@ -18,15 +19,11 @@ class Refusal(DeliberateError):
     """A rule refuses a call that the library would have let through, so that a rule further out can repair it."""
 
 
-class StrictModeError(DeliberateError):
-    """A fault that would have been repaired was met under DTYPE_AUTOFIX=strict."""
-
-
 def guarded(patch: str, function: Function, *args: Any) -> Any:
     """Run a piece of a patch. If it raises, warn once and return FAILED."""
     try:
         return function(*args)
-    except (Decline, DeliberateError):
+    except (Decline, DeliberateError, StrictModeError):
         raise
     except Exception as error:
         events.trouble(f"{patch} failed, so the call goes on without it: {error!r}", once_for=patch)
@@ -34,9 +31,16 @@ def guarded(patch: str, function: Function, *args: Any) -> Any:
 
 
 def refuse_if_strict(patch: str, what: events.Repair | events.Concern) -> None:
-    if registry.current_settings().mode == "strict":
-        fault = events.Fault(patch, callsites.innermost(), what)
-        raise StrictModeError(f"{events.PREFIX} {fault.describe('DTYPE_AUTOFIX=strict refuses to repair')}")
+    if is_strict():
+        refuse(events.Fault(patch, callsites.innermost(), what))
+
+
+def is_strict() -> bool:
+    return registry.current_settings().mode == "strict"
+
+
+def refuse(fault: events.Fault) -> NoReturn:
+    raise StrictModeError(f"{events.PREFIX} {fault.describe('DTYPE_AUTOFIX=strict refuses to repair')}")
 
 
 def announce(patch: str, repair: events.Repair, site: callsites.CallSite | None = None) -> None:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from dtype_autofix.core import callsites, events
-from dtype_autofix.intercept import tracing
+from dtype_autofix.intercept import faults, tracing
 from dtype_autofix.intercept.calls import Call, Function, Plan, Rule
 from dtype_autofix.intercept.dispatch import UNTOUCHED
 
@@ -28,7 +28,7 @@ class _Shortcut(NamedTuple):
     """These three tell the user's statement, which the notice and the test for a fallback were about."""
     steps: list[tuple[int | str, Function]]
     finish: Function | None
-    faults: list[events.Fault]
+    repairs: list[events.Fault]
 
 
 class Shortcuts:
@@ -48,15 +48,14 @@ class Shortcuts:
         if sum(map(len, self._known.values())) >= _MAX_SHORTCUTS:
             self._known.clear()
         steps = [(call.place_of(name), step) for name, step in plan.mend.items()]
-        faults = [events.Fault(rule.patch, callsites.innermost(), repair) for repair in plan.repairs]
-        shortcut = _Shortcut(depth, user.f_code, user.f_lasti, steps, plan.finish, faults)
+        shortcut = _Shortcut(depth, user.f_code, user.f_lasti, steps, plan.finish, faults.of(plan, rule, call))
         others = self._known.setdefault(_key(call.args, call.kwargs), [])
         others[:] = [shortcut, *(other for other in others if other[:3] != shortcut[:3])]
 
     def take(self, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any], wrapper_depth: int) -> Any:
         """If anything goes wrong, the call takes the long way, which knows what to do about it."""
         try:
-            for depth, code, instruction, steps, finish, faults in self._known.get(_key(args, kwargs), ()):
+            for depth, code, instruction, steps, finish, repairs in self._known.get(_key(args, kwargs), ()):
                 frame = _frame_at(wrapper_depth + depth + 1)
                 if frame is None or frame.f_code is not code or frame.f_lasti != instruction or _is_watched():
                     continue
@@ -65,7 +64,7 @@ class Shortcuts:
                     holder: Any = keywords if type(place) is str else mended
                     holder[place] = step(holder[place])
                 result = function(*mended, **keywords)
-                for fault in faults:
+                for fault in repairs:
                     events.publish(fault)
                 return finish(result) if finish else result
         except Exception:

@@ -5,8 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from dtype_autofix.intercept import callers
-from dtype_autofix.intercept.calls import Call
-from dtype_autofix.numerics import operands
+from dtype_autofix.intercept.calls import Call, tensors_in
 
 # GPT-2's Conv1D, in its two homes.
 _HOMES_OF_CONV1D = ("transformers.pytorch_utils", "transformers.modeling_utils")
@@ -15,7 +14,7 @@ _traced_conv1d_weights: set[tuple[Any, ...]] = set()
 
 def is_conv1d(call: Call) -> bool:
     """A graph no longer shows who made a call, so the weights that were seen while it was traced are remembered."""
-    if call.function.__name__ != "addmm" or call.kwargs or len(tensors := list(operands.tensors_in(call.args))) != 3:
+    if call.function.__name__ != "addmm" or call.kwargs or len(tensors := list(tensors_in(call.args))) != 3:
         return False
     statement, (bias, _, weight) = callers.calling_statement(), tensors
     weights = (str(weight.shape), weight.dtype, bias.dim(), bias.dtype)

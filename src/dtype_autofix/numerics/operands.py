@@ -3,22 +3,14 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from dtype_autofix.intercept.calls import Call, Function
+from dtype_autofix.intercept.calls import Call, Function, tensors_in
 from dtype_autofix.numerics import casting
-
-
-def tensors_in(value: Any) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    elif type(value) in (list, tuple):
-        for item in value:
-            yield from tensors_in(item)
 
 
 def by_place(call: Call) -> dict[Any, Any]:

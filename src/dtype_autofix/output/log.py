@@ -52,6 +52,7 @@ class _Log:
             "patch": fault.patch,
             "file": fault.site.file,
             "line": fault.site.line,
+            "layer": fault.layer,
             "subject": fault.what.subject,
             **_fields_of(fault.what),
             "count": self._fired[fault] - self._written[fault],

@@ -6,6 +6,7 @@ import logging
 import os
 
 from dtype_autofix.core import callsites, events
+from dtype_autofix.output import loader_workers
 from dtype_autofix.output.text import printable
 
 _NAME = "dtype_autofix"
@@ -17,8 +18,10 @@ _announced: set[tuple[str, callsites.CallSite, bool]] = set()
 
 def announce(fault: events.Fault) -> None:
     what = fault.what
-    if isinstance(what, events.Concern) or what.detail or _is_news(fault, what.lossy):
-        warn(fault.describe())
+    if isinstance(what, events.Repair) and not what.detail and not _is_news(fault, what.lossy):
+        return
+    if not loader_workers.another_has_said(notice := fault.describe()):
+        warn(notice)
 
 
 def _is_news(fault: events.Fault, lossy: bool) -> bool:

@@ -12,8 +12,5 @@ ADVICE = Advice(
     by_hand=(
         'set "data_types": {"buffer_dtype": "bf16"} in the DeepSpeed config, or cast the buffer where it is used.'
     ),
-    left_alone=(
-        "some buffers need float32, such as rotary frequencies. DTYPE_AUTOFIX_ENABLE=torch_matmul repairs "
-        "matrix products."
-    ),
+    left_alone=("some buffers need float32, such as rotary frequencies, and only the model's author knows which."),
 )

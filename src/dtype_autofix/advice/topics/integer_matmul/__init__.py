@@ -1,19 +1,14 @@
 from dtype_autofix.core.registry import Advice
-from dtype_autofix.core.wordings import FLOAT, NOT_FLOAT, mismatches
+from dtype_autofix.core.wordings import BYTE, FLOAT, QUANTIZED, mismatches
 
 ADVICE = Advice(
     __name__,
     errors=(
-        *mismatches(FLOAT, NOT_FLOAT).values(),
-        *(mismatches(NOT_FLOAT, FLOAT)[name] for name in ("addmm", "mm")),
+        *mismatches(FLOAT, f"(?: {QUANTIZED} | {BYTE} )").values(),
+        *mismatches(QUANTIZED, FLOAT).values(),
     ),
-    shared_errors=(mismatches(NOT_FLOAT, FLOAT)["any"],),
-    meaning=(
-        "a float met an integer or float8 tensor in a matrix product: quantized weights, or ids that skipped "
-        "the embedding."
-    ),
-    by_hand=(
-        "dequantize the weights with their scales, or use their library's layer. Cast with .float() only plain numbers."
-    ),
-    left_alone=("quantized values mean nothing without their scales, so a cast would run and give wrong numbers."),
+    meaning="a float met an int8, uint8 or float8 tensor in a matrix product, and that is how weights are quantized.",
+    by_hand="dequantize the weights, as in weight.float() * scale, or use their library's layer.",
+    left_alone="quantized values mean nothing without their scales, so a cast would run and give wrong numbers.",
+    keywords="quantized int8 float8 fp8 char",
 )

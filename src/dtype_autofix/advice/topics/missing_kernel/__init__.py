@@ -7,9 +7,10 @@ ADVICE = Advice(
         rf"not implemented for ' (?: Float | Double | {NOT_FLOAT} | UInt | Complex )",
         r"Input dtype must be either a floating point or complex dtype",
         r"only implemented on integer and Boolean-type tensors",
-        r"FlashAttention only supports? fp16 and bf16",
+        r"Promotion for uint16, uint32, uint64 types is not supported",
     ),
     meaning="this operator has no kernel for that dtype on this device.",
     by_hand=("run it in a dtype that it has, mostly float32, and cast back: op(x.float()).to(x.dtype)."),
     left_alone="the right dtype, and whether to cast back, depend on what the result is for.",
+    fixes={r"UInt": "widen the unsigned integers with .long(), which is exact below 2**63."},
 )

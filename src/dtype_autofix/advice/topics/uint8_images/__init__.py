@@ -14,4 +14,5 @@ ADVICE = Advice(
     left_alone=(
         "the model expects a particular scale and mean, and a plain cast to 0..255 would run and give wrong results."
     ),
+    keywords="image pixels byte",
 )

@@ -1,0 +1,69 @@
+"""What can be learned about the call that raised from a live error, which still has its frames."""
+
+from __future__ import annotations
+
+import ast
+import sys
+from types import FrameType, TracebackType
+from typing import Any
+
+from dtype_autofix.core import callsites, source
+
+_COMPILERS = ("torch._dynamo.", "torch._inductor.", "torch._functorch._aot_autograd.", "torch.export")
+_COMPILED = (
+    "it was raised under torch.compile or torch.export, where only layers, losses, attention and products are sure to "
+    "be repaired. Looking at every other call would change the graphs of healthy programs."
+)
+_TORCH_OPS = "it was raised by an operator of torch.ops, which no patch can reach."
+_TORCHSCRIPT = "it was raised inside TorchScript, which no patch can reach."
+
+
+def operands(error: BaseException) -> dict[str, Any]:
+    """The tensors of the call that raised, by the operator's names for them or else by the program's."""
+    torch, steps = sys.modules.get("torch"), _steps(error)
+    if torch is None or not steps:
+        return {}
+    values = _of_a_wrapper(steps) or _of_the_statement(steps[-1])
+    return {name: value for name, value in values.items() if isinstance(value, torch.Tensor)}
+
+
+def _steps(error: BaseException) -> list[TracebackType]:
+    steps, step = [], error.__traceback__
+    while step is not None:
+        steps.append(step)
+        step = step.tb_next
+    return steps
+
+
+def _of_a_wrapper(steps: list[TracebackType]) -> dict[str, Any]:
+    for step in reversed(steps):
+        if not step.tb_frame.f_code.co_filename.startswith(callsites.PACKAGE_FOLDER):
+            break
+        if {"target", "args", "kwargs"} <= (values := step.tb_frame.f_locals).keys():
+            names = max((rule.names for rule in values["target"].rules), key=len, default=())
+            names += tuple(f"argument {number + 1}" for number in range(len(names), len(values["args"])))
+            return {**dict(zip(names, values["args"])), **values["kwargs"]}
+    return {}
+
+
+def _of_the_statement(step: TracebackType) -> dict[str, Any]:
+    """Only plain names are looked up, since anything more could run the program's code."""
+    frame = step.tb_frame
+    expressions = source.running_expressions(frame, step.tb_lasti, step.tb_lineno)
+    names = [node.id for each in expressions for node in ast.walk(each) if isinstance(node, ast.Name)]
+    return {name: frame.f_locals.get(name, frame.f_globals.get(name)) for name in names}
+
+
+def why_out_of_reach(error: BaseException) -> str:
+    """Empty if a patch can have seen the call."""
+    if "TorchScript interpreter" in str(error):
+        return _TORCHSCRIPT
+    frames = [(str(step.tb_frame.f_globals.get("__name__")), step.tb_frame) for step in _steps(error)]
+    if any(module.startswith(_COMPILERS) and not _turns_dynamo_off(frame) for module, frame in frames):
+        return _COMPILED
+    return _TORCH_OPS if frames and frames[-1][0] == "torch._ops" else ""
+
+
+def _turns_dynamo_off(frame: FrameType) -> bool:
+    """Eager calls, such as those in a checkpoint, pass through dynamo's module in this way."""
+    return type(frame.f_locals.get("self")).__name__ == "DisableContext"

@@ -1,0 +1,27 @@
+from collections.abc import Mapping
+from typing import Any
+
+from dtype_autofix.core.registry import Advice
+
+
+def _may_hold_nan(operands: Mapping[str, Any]) -> bool:
+    """multinomial says the same of negative numbers. A GPU cannot be read once its assertion has failed."""
+    probabilities = operands.get("input")
+    return probabilities is None or not probabilities.is_cpu or not probabilities.isfinite().all()
+
+
+ADVICE = Advice(
+    __name__,
+    errors=(
+        r"probability tensor contains either .? inf",
+        r"Current loss scale already at minimum",
+        r"Minimum loss scale reached",
+        r"Function . \w{1,60} . returned nan values",
+        r"total norm of order [\w.]{1,9} for gradients from .parameters. is non-finite",
+    ),
+    meaning="the numbers became NaN or inf before this call. In float16, the usual cause is an overflow past 65504.",
+    by_hand="run `dtype-autofix diagnose -- python ...` to find the line. Then use bfloat16 or float32 there.",
+    left_alone="the values were lost at an earlier line, and replacing them would hide that.",
+    applies=_may_hold_nan,
+    keywords="nan inf overflow overflows loss losses logits output outputs probability probabilities sampling generate",
+)

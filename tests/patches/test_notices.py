@@ -1,0 +1,126 @@
+"""A notice names the layer and the operand, and its fix is code for the very call."""
+
+import sys
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from helpers import needs, passes, run, toy_llama
+
+FLOATS, HALVES, IDS = torch.ones(2, 2), torch.ones(2, 2).bfloat16(), torch.tensor([0, 1])
+
+
+def fix_in(notices):
+    (notice,) = notices
+    return notice.partition("Fix by hand: ")[2]
+
+
+def test_an_argument_of_the_model(notices):
+    model, prompt = toy_llama().bfloat16(), torch.ones(1, 2, 32)
+    model(inputs_embeds=prompt, use_cache=False)
+    assert "repaired the input of model.layers.0.self_attn.q_proj, float32 -> bfloat16" in notices[0]
+    assert fix_in(notices[:1]) == "pass inputs_embeds=prompt.to(torch.bfloat16)."
+
+
+def test_a_layer_that_is_called_by_itself(notices):
+    head = nn.Linear(2, 2)
+    head(HALVES)
+    assert "the input of head," in notices[0] and fix_in(notices) == "pass HALVES.to(torch.float32) as input."
+
+
+def test_an_argument_that_other_layers_need_is_not_blamed(notices):
+    model = nn.Sequential(nn.Linear(2, 2).bfloat16(), nn.Linear(2, 2))
+    want = model(HALVES)
+    exec(fix_in(notices).removesuffix("."))
+    assert torch.equal(model(HALVES), want) and len(notices) == 1 and "of Sequential.1," in notices[0]
+
+
+def test_the_weights_of_a_loss(notices):
+    criterion = nn.CrossEntropyLoss(torch.ones(2).double())
+    criterion(FLOATS, IDS)
+    assert fix_in(notices) == "pass weight=weight.to(torch.float32) to CrossEntropyLoss."
+
+
+def write():
+    target = FLOATS.clone()
+    target[IDS] = HALVES
+
+
+STATEMENTS = {
+    "write HALVES.to(torch.float32) @ FLOATS.": lambda: HALVES @ FLOATS,
+    "write FLOATS.mm((HALVES + 1).to(torch.float32)).": lambda: FLOATS.mm(HALVES + 1),
+    "write HALVES.float().numpy().": lambda: HALVES.numpy(),
+    "write F.cross_entropy(FLOATS, IDS.int().long()).": lambda: F.cross_entropy(FLOATS, IDS.int()),
+    "pass weight=HALVES[0].to(torch.float32).": lambda: F.nll_loss(FLOATS, IDS, weight=HALVES[0]),
+    "write torch.linalg.det(HALVES.to(torch.float32)).": lambda: torch.linalg.det(HALVES),
+    "write target[IDS] = HALVES.to(torch.float32).": write,
+}
+
+
+@pytest.mark.parametrize("fix", STATEMENTS)
+def test_a_statement_is_rewritten(fix, notices):
+    STATEMENTS[fix]()
+    assert fix_in(notices) == fix
+
+
+def test_a_mask_of_ones_is_not_cast_to_a_float(notices):
+    mask = torch.ones(2, 2).long()
+    F.scaled_dot_product_attention(FLOATS, FLOATS, FLOATS, attn_mask=mask)
+    assert fix_in(notices) == "pass attn_mask=mask.bool()."
+
+
+@pytest.mark.parametrize("context", ["fork", "spawn"])
+def test_the_workers_of_a_loader_give_a_notice_once(context, tmp_path):
+    (script := tmp_path / "train.py").write_text(f"""
+import torch
+def collate(rows): return torch.ones(2).bfloat16() @ torch.ones(2)
+if __name__ == "__main__":
+    for epoch in range(2):
+        list(torch.utils.data.DataLoader([0], collate_fn=collate, num_workers=1, multiprocessing_context={context!r}))
+""")
+    assert passes(run(script, TMPDIR=tmp_path)).stderr.count("torch_matmul") == 1
+    assert not list(tmp_path.glob("dtype-autofix*"))
+
+
+@needs("ipykernel")
+def test_a_notebook_in_a_real_kernel(tmp_path, monkeypatch):
+    from jupyter_client import KernelManager
+
+    monkeypatch.setenv("IPYTHONDIR", str(tmp_path))
+    manager, said = KernelManager(transport="ipc", ip=str(tmp_path / "kernel")), []
+    manager.kernel_spec.argv[0] = sys.executable
+    manager.start_kernel()
+    try:
+        (client := manager.client()).start_channels()
+        client.wait_for_ready(60)
+        for cell in "import torch", "x = torch.ones(2).double()\ntorch.nn.Linear(2, 2)(x)", "1 - x.bool()":
+            client.execute_interactive(
+                cell, timeout=120, output_hook=lambda m: said.append(m["content"].get("text", ""))
+            )
+        client.stop_channels()
+    finally:
+        manager.shutdown_kernel(now=True)
+    assert "at Cell In[2], line 2: repaired" in "".join(said) and "x.to(torch.float32)" in "".join(said)
+    assert "explain torch_mask_arithmetic" in "".join(said)
+
+
+@pytest.mark.parametrize("options", [[], pytest.param(["-n", "1"], marks=needs("pytest-xdist"))])
+def test_pytest_lists_repairs_and_adds_advice(options, tmp_path):
+    (tmp_path / "test_it.py").write_text("""import torch
+def head(): torch.nn.Linear(2, 2)(torch.ones(2).double())
+def test_first(): head()
+def test_second(): head()
+def test_healthy(): pass
+def test_ids(): torch.nn.Embedding(2, 2)(torch.ones(2))
+""")
+    output = run("-m", "pytest", "-q", *options, cwd=tmp_path).stdout
+    failures, _, summary = output.partition("relied on")
+    assert "explain float_token_ids" in failures and summary.count("torch_layer_input") == 2
+    assert "test_first" in summary and "test_second" in summary and "test_healthy" not in summary
+
+
+def test_pytest_says_nothing_of_a_healthy_suite_and_imports_no_torch(tmp_path):
+    (tmp_path / "test_it.py").write_text("import sys\ndef test_it(): assert 'torch' not in sys.modules")
+    assert "autofix" not in passes(run("-m", "pytest", "-q", "-W", "error", cwd=tmp_path)).stdout

@@ -1,0 +1,58 @@
+"""The fix by hand on each page works: it is applied to the page's example, which then runs with the package off."""
+
+import re
+
+import pytest
+
+from dtype_autofix.advice import lines, pages
+from dtype_autofix.core import gates, registry
+from helpers import has, run_program, shows_its_fault
+
+WITHOUT_CODE = {
+    *("deepspeed_bloom_mask", "deepspeed_zero_nonfinite"),  # The fix is another release, which `nox -s gates` runs.
+    *("mps_dtypes", "gpu_without_bfloat16", "flash_attention_float32", "nms_on_bfloat16"),  # They need other hardware.
+    *("deepspeed_auto_cast", "deepspeed_fp32_buffers", "collective_dtypes"),  # They are about a job's set-up.
+}
+RELEASES = {"fused_encoder_under_autocast": ">=2.3,<2.5", "float16_overflow": ">=2.1"}
+WITH_CODE = {name: advice for name, advice in pages.all_advice().items() if name not in WITHOUT_CODE}
+TOPICS = [name for name in WITH_CODE if name not in registry.patches()]
+
+
+def hunks_of(name):
+    """Each is the code before the fix and after it, as lists of lines."""
+    fix = (WITH_CODE[name].folder / "README.md").read_text().partition("## Fix by hand")[2]
+    hunks = re.search(r"```diff\n(.*?)\n```", fix, re.DOTALL)[1].split("\n\n")
+    return [[[line[1:] for line in hunk.splitlines() if line[0] != sign] for sign in "+-"] for hunk in hunks]
+
+
+def fixed(name):
+    if name in TOPICS:
+        return "\n".join(["import torch", *hunks_of(name)[0][1]])
+    code = (WITH_CODE[name].folder / "reproduce.py").read_text()
+    for (old,), new in hunks_of(name):
+        (indent,) = re.findall(rf"^( *){re.escape(old)}$", code, re.MULTILINE)
+        code = code.replace(f"\n{indent}{old}\n", "\n" + "".join(f"{indent}{line}\n" for line in new))
+    return code
+
+
+def runs_here(name):
+    patch = registry.patches().get(name)
+    return (
+        gates.version_gate(patch).is_open and shows_its_fault(name) if patch else has("torch", RELEASES.get(name, ""))
+    )
+
+
+def test_each_fix_by_hand_works_with_the_package_off(tmp_path):
+    scripts = [tmp_path / f"{name}.py" for name in WITH_CODE if runs_here(name)]
+    for script in scripts:
+        script.write_text(fixed(script.stem))
+    assert run_program("each_in_a_fork", *scripts, DTYPE_AUTOFIX="off").stdout.count("passed") == len(scripts) > 20
+
+
+@pytest.mark.parametrize("name", TOPICS)
+def test_the_example_of_a_topic_fails_and_leads_to_its_page(name):
+    if not runs_here(name):
+        pytest.skip("this torch does not have the fault")
+    with pytest.raises(Exception) as caught:
+        exec("\n".join(["import torch", *hunks_of(name)[0][0]]), {})
+    assert lines.advice_for(caught.value)[-1].endswith(f"explain {name}")
