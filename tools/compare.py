@@ -17,7 +17,7 @@ PRECISIONS = ("float32", "bfloat16", "autocast")
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--mode", default="all", choices=["on", "all"], help="what to compare with off")
+    parser.add_argument("--mode", default="all", choices=["on", "all", "diagnose"], help="what to compare with off")
     parser.add_argument("--sample", type=int, help="take this many subjects of each kind, and not all")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--only", nargs="+", default=[], metavar="SUBJECT", help="such as model/llama or op/matmul")
@@ -37,7 +37,10 @@ def main():
 
 def start_worker(mode, path):
     variables = {"DTYPE_AUTOFIX": mode, "OMP_NUM_THREADS": "1", "PYTHONHASHSEED": "0", "HF_HUB_OFFLINE": "1"}
-    return subprocess.Popen([sys.executable, *sys.argv, "--worker", path], env={**os.environ, **variables})
+    command = [sys.executable, *sys.argv, "--worker", path]
+    if mode == "diagnose":
+        command, variables["DTYPE_AUTOFIX"] = [sys.executable, "-m", "dtype_autofix", "diagnose", "--", *command], "on"
+    return subprocess.Popen(command, env={**os.environ, **variables})
 
 
 def judge(off, on):

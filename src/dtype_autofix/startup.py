@@ -17,7 +17,7 @@ _first_call = threading.Lock()
 def library_imported(module: ModuleType | None, watched: set[str]) -> None:
     """`watched` is the import hook's set of module names. The engine adds the ones that the patches need."""
     settings = registry.current_settings()
-    if settings.mode == "off":
+    if settings.mode == "off" and not settings.findings_file:
         return
     engine.watch_through(watched)
     if _first_call.acquire(blocking=False):
@@ -30,7 +30,15 @@ def library_imported(module: ModuleType | None, watched: set[str]) -> None:
         for problem in registry.problems():
             events.trouble(problem)
         crashes.watch()
+        if settings.findings_file:
+            engine.when_imported("torch", _start_diagnose)
     engine.modules_imported(module)
+
+
+def _start_diagnose(torch: ModuleType) -> None:
+    from dtype_autofix.diagnose import start
+
+    start.watch_this_process()
 
 
 def status(is_installed: bool) -> Status:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import ast
+import os
 import sys
 from types import FrameType, TracebackType
 from typing import Any
 
 from dtype_autofix.core import callsites, source
 
+_DIAGNOSE_FOLDER = os.path.join(callsites.PACKAGE_FOLDER, "diagnose")
 _COMPILERS = ("torch._dynamo.", "torch._inductor.", "torch._functorch._aot_autograd.", "torch.export")
 _COMPILED = (
     "it was raised under torch.compile or torch.export, where only layers, losses, attention and products are sure to "
@@ -32,6 +34,10 @@ def _steps(error: BaseException) -> list[TracebackType]:
     while step is not None:
         steps.append(step)
         step = step.tb_next
+    # Under diagnose every operator runs through its mode and torch.ops, which the program did not call.
+    files = [step.tb_frame.f_code.co_filename for step in steps]
+    if watched := [number for number, file in enumerate(files) if file.startswith(_DIAGNOSE_FOLDER)]:
+        del steps[watched[0] :]
     return steps
 
 

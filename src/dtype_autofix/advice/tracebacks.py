@@ -17,6 +17,7 @@ _LIBRARY = re.compile(r"[/\\](torch|torchvision|transformers|adapters|deepspeed|
 _OUR_WRAPPER = re.compile(
     r'dtype_autofix.intercept.builtins\.py(?:",line\d+,|:\d+,)in([\w.]+?)(?:return|outcome|orig|\(|$)'
 )
+_DIAGNOSE_MODE = re.compile(r"dtype_autofix.diagnose.mode\.py")
 _PASSING_ON = re.compile(r"torch._tensor\.py|dtype_autofix.intercept")
 
 
@@ -43,8 +44,11 @@ def _marked_call(match: re.Match[str]) -> str:
 
 def last_call(trace: str) -> str:
     """What raised, in a squeezed traceback. A wrapper of this package has its operator's name."""
-    operator = ""
-    for frame in reversed(re.split(r'File"|File(?=[/~])|CellIn\[', trace)[1:]):
+    operator, frames = "", re.split(r'File"|File(?=[/~])|CellIn\[', trace)[1:]
+    # Under diagnose every operator runs through its mode and torch.ops, which the program did not call.
+    if any(_DIAGNOSE_MODE.search(frame) for frame in frames[-2:]):
+        frames = frames[:-1] if _DIAGNOSE_MODE.search(frames[-1]) else frames[:-2]
+    for frame in reversed(frames):
         if wrapper := _OUR_WRAPPER.search(frame):
             operator = operator or f"in{wrapper[1]}("
         elif not _PASSING_ON.search(frame):

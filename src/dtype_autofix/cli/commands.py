@@ -17,7 +17,7 @@ import importlib_metadata
 
 import dtype_autofix
 from dtype_autofix.advice import matching, pages
-from dtype_autofix.cli import report, verify
+from dtype_autofix.cli import diagnose, report, verify
 from dtype_autofix.core import events, gates, registry, settings
 from dtype_autofix.output import notices
 from dtype_autofix.output.text import printable, wrapped
@@ -73,6 +73,9 @@ def _parser() -> argparse.ArgumentParser:
     )
     command("report", _report, "merge repair logs into the lines to fix by hand").add_argument(
         "folder", type=Path, metavar="DIR", help="the folder that DTYPE_AUTOFIX_LOG named"
+    )
+    command("diagnose", _diagnose, "run a command, and find where a number goes wrong", has_table=False).add_argument(
+        "command", nargs=argparse.REMAINDER, metavar="-- COMMAND", help="such as: -- python train.py"
     )
     return parser
 
@@ -169,6 +172,16 @@ def _verify(args: argparse.Namespace) -> int:
     if args.json:
         print(json.dumps({"results": [dataclasses.asdict(result) for result in results]}, indent=2))
     return int(any(result.verdict in verify.FAILING_VERDICTS for result in results))
+
+
+def _diagnose(args: argparse.Namespace) -> int:
+    command = args.command[1:] if args.command[:1] == ["--"] else args.command
+    if not command:
+        raise UsageError("give the command to run, as in: dtype-autofix diagnose -- python train.py")
+    try:
+        return diagnose.run(command)
+    except diagnose.CannotRunError as error:
+        raise UsageError(error) from None
 
 
 def _report(args: argparse.Namespace) -> int:

@@ -7,7 +7,8 @@ from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 MODES = ("on", "off", "all", "strict")
-_OFF = ("off", "0", "false", "no")  # The import hook has a copy, since it may not import this module.
+FINDINGS_VARIABLE = "DTYPE_AUTOFIX_FINDINGS"
+_OFF = ("off", "0", "false", "no")  # The import hook has copies of these two, since it may not import this.
 
 
 class Settings(NamedTuple):
@@ -15,6 +16,8 @@ class Settings(NamedTuple):
     disabled: frozenset[str]
     enabled: frozenset[str]
     log_folder: str | None
+    findings_file: str | None
+    """Where the processes that `diagnose` has started leave what they find. It is None in any other process."""
     mistakes: tuple[str, ...]
     """One warning for each value that was not understood."""
 
@@ -38,7 +41,7 @@ def read(patch_ids: Collection[str], environ: Mapping[str, str] = os.environ) ->
     folder = environ.get("DTYPE_AUTOFIX_LOG")
     # Absolute, because the job may change directory before its first repair.
     log_folder = os.path.abspath(os.path.expanduser(folder)) if folder else None
-    return Settings(mode, disabled, enabled, log_folder, tuple(mistakes))
+    return Settings(mode, disabled, enabled, log_folder, environ.get(FINDINGS_VARIABLE), tuple(mistakes))
 
 
 def unknown_id(name: str, known: Collection[str]) -> str:

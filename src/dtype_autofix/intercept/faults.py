@@ -11,8 +11,8 @@ from dtype_autofix.core.events import Fault, Repair
 from dtype_autofix.intercept.calls import Call, Plan, Rule
 from dtype_autofix.intercept.guard import FAILED, guarded
 
-operand_subscribers: list[Callable[[Any], None]] = []
-"""These are given each operand that was wrong, once for each line."""
+operand_subscribers: list[Callable[[Fault, Any], None]] = []
+"""These are given each fault with the operand that was wrong, once for each line."""
 _with_particulars: dict[Fault, Fault] = {}
 
 
@@ -36,7 +36,8 @@ def _work_out(fault: Fault, repair: Repair, call: Call, mended: Call | None) -> 
     from dtype_autofix.intercept import particulars  # Only a program with a fault gets here.
 
     casts = particulars.casts_between(call, mended, repair.cast)
+    fault = particulars.added_to(fault, casts)
     for subscriber in operand_subscribers:
         for cast in casts:
-            subscriber(cast.tensor)
-    return particulars.added_to(fault, casts)
+            subscriber(fault, cast.tensor)
+    return fault

@@ -1,0 +1,89 @@
+"""Runs a command whose Python processes watch themselves, and sums up what they have found."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from dtype_autofix.core import events, settings
+
+_FORWARDED = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
+_SENT_BY_THE_TERMINAL = ("SIGINT", "SIGQUIT")
+_NOTHING_WATCHED = (
+    "nothing was watched, because no process imported torch with this package started. If the command uses another "
+    "Python, install dtype-autofix there too."
+)
+
+
+class CannotRunError(Exception):
+    pass
+
+
+def run(command: list[str]) -> int:
+    with tempfile.TemporaryDirectory(prefix="dtype-autofix-") as folder:
+        (path := Path(folder, "findings")).touch()
+        try:
+            child = subprocess.Popen(
+                command, env={**os.environ, settings.FINDINGS_VARIABLE: str(path)}, close_fds=False
+            )
+        except OSError as error:
+            raise CannotRunError(f"cannot run {command[0]!r}: {error.strerror}.") from None
+        _forward_signals(child)
+        status = child.wait()
+        with contextlib.suppress(BrokenPipeError):
+            for line in summary(_records(path)):
+                print(events.PREFIX, line, file=sys.stderr, flush=True)
+    if status < 0:  # A signal has ended the command, so it ends this process too.
+        if -status != signal.SIGKILL:
+            signal.signal(-status, signal.SIG_DFL)
+        os.kill(os.getpid(), -status)
+    return status
+
+
+def _forward_signals(child: subprocess.Popen[bytes]) -> None:
+    def forward(number: int, frame: Any) -> None:
+        if signal.Signals(number).name not in _SENT_BY_THE_TERMINAL or not _is_in_the_foreground():
+            child.send_signal(number)
+
+    for number in signal.Signals:
+        if number.name in _FORWARDED and signal.getsignal(number) is not signal.SIG_IGN:
+            signal.signal(number, forward)
+
+
+def _is_in_the_foreground() -> bool:
+    """There the command has had its own Ctrl-C, and a second one would cut its clean-up short."""
+    try:
+        with open("/dev/tty") as terminal:
+            return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
+    except OSError:
+        return os.name == "nt"
+
+
+def _records(path: Path) -> list[dict[str, Any]]:
+    records = []
+    for line in path.read_bytes().splitlines():
+        with contextlib.suppress(ValueError):  # A process that was killed may have left half a line.
+            records.append(json.loads(line))
+    return records
+
+
+def summary(records: list[dict[str, Any]]) -> list[str]:
+    if not records:
+        return [_NOTHING_WATCHED]
+    # Ranks find the same things, and the first to find one stands for the others.
+    findings: dict[str, str] = {}
+    for record in sorted((each for each in records if "text" in each), key=lambda record: record["time"]):
+        findings.setdefault(record["key"], record["text"])
+    unwatched = list(dict.fromkeys(record["unwatched"] for record in records if "unwatched" in record))
+    limits = f", but it could not watch {' or '.join(unwatched)}" if unwatched else ""
+    if not findings:
+        return [f"diagnose has no findings{limits}."]
+    heading = "1 finding" if len(findings) == 1 else f"{len(findings)} findings, with the first cause first"
+    return [f"diagnose has {heading}{limits}:", *(f"{n}. {text}" for n, text in enumerate(findings.values(), 1))]

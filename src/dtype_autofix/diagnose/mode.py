@@ -1,0 +1,112 @@
+"""The dispatch mode. It runs each operator as it is, and then shows it to the checks."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode
+
+from dtype_autofix.diagnose import (
+    findings,
+    lost_updates,
+    no_gradient,
+    nonfinite,
+    operators,
+    origins,
+    places,
+    tags,
+    whole_numbers,
+    wrapped_integers,
+)
+from dtype_autofix.intercept import dynamo
+from dtype_autofix.intercept.guard import FAILED, guarded
+
+_CHECKS = (origins, no_gradient, whole_numbers, wrapped_integers, lost_updates, nonfinite)
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+_depth = torch._C._len_torch_dispatch_stack
+
+
+class Watcher(TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """The mode is off wherever dynamo is on, so it can do without that wrapper, which is slow."""
+        return False
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, operator = kwargs or {}, operators.of(function)
+        # Any mode that is left is one of torch's own tracers, which would record the checks.
+        if operator is None or _depth() or (types and _has_a_subclass(types)):
+            return function(*args, **kwargs)
+        if operator.is_composite and operators.are_dense(args):
+            return self._in_parts(function, args, kwargs)
+        if operator.is_a_view:
+            return function(*args, **kwargs)
+        steps = guarded("diagnose", _prepare, operator, args, kwargs)
+        try:
+            result = function(*args, **kwargs)
+        except Exception as error:
+            guarded("diagnose", origins.keep_refusal, error, args)
+            raise
+        if steps and steps is not FAILED:
+            guarded("diagnose", _check, steps, result)
+        return result
+
+    def _in_parts(self, function: Any, args: Any, kwargs: Any) -> Any:
+        """Autograd splits such an operator into its parts, but inference mode leaves it whole."""
+        torch._C._push_on_torch_dispatch_stack(self)
+        try:
+            return function._op_dk(_COMPOSITE, *args, **kwargs)
+        finally:
+            _pop_mode()
+
+
+def _has_a_subclass(types: Any) -> bool:
+    if names := [kind.__name__ for kind in types if kind not in (torch.Tensor, torch.nn.Parameter)]:
+        findings.cannot_watch(f"operators on a {names[0]}")
+    return bool(names)
+
+
+def _prepare(operator: operators.Operator, args: Any, kwargs: Any) -> list[operators.Step]:
+    with torch._C.DisableTorchFunction():
+        steps = operators.steps_of(operator, args, kwargs)
+        for step in steps if operator.is_in_place else ():
+            for check in wrapped_integers, lost_updates, nonfinite:
+                check.look_before(step)
+    return steps
+
+
+def _check(steps: list[operators.Step], result: Any) -> None:
+    with torch._C.DisableTorchFunction():
+        places.remember_for_backward(steps[0].inputs)
+        for index, step in enumerate(steps):
+            for output in step.outputs_in(result, index):
+                tags.begin_output(step, output)
+                for check in _CHECKS:
+                    check.look(step, output)
+
+
+def enter() -> Callable[[], Any]:
+    """Watch this thread. The result undoes that. `with` would also set flags that torch shares between threads."""
+    if _depth():  # The threads of gevent share one stack of modes.
+        return tuple
+    torch._C._push_on_torch_dispatch_stack(Watcher())
+    return leave
+
+
+def leave() -> Callable[[], Any]:
+    """Stop watching this thread, unless the program has entered a mode of its own. The result undoes that."""
+    if _depth() != 1 or type(torch._C._get_dispatch_stack_at(0)) is not Watcher:
+        return tuple
+    _pop_mode()
+    return enter
+
+
+dynamo.skip_frames_of(Watcher.__torch_dispatch__)

@@ -1,0 +1,127 @@
+"""Finds the first operator that made inf or NaN, and follows what it made so that no later operator is blamed."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from dtype_autofix.diagnose import causes, overflow, places, scalers, tags, zero_constants
+from dtype_autofix.diagnose.causes import Cause
+from dtype_autofix.diagnose.findings import Finding
+from dtype_autofix.diagnose.operators import Step
+from dtype_autofix.numerics import casting
+
+# These take no values from their operands, so an inf or a NaN in their results was asked for.
+_FACTORIES = """
+    empty empty_like empty_strided new_empty new_empty_strided zeros zeros_like new_zeros ones ones_like new_ones full
+    full_like new_full scalar_tensor lift_fresh zero fill rand rand_like randn randn_like uniform normal bernoulli
+    exponential eye set resize
+"""
+# These only move values, pick among them or keep them in a range.
+_HARMLESS = """
+    clone cat stack index index_select gather embedding where masked_fill masked_scatter index_put scatter
+    constant_pad_nd repeat flip roll tril triu neg abs relu clamp clamp_min clamp_max maximum minimum max min amax amin
+    topk sort sin cos tanh sigmoid round floor ceil sign nan_to_num slice_backward select_backward threshold_backward
+    max_pool2d_with_indices amp_foreach_non_finite_check_and_unscale
+"""
+# In float32 and bfloat16 the other in-place operators are not checked. They are most of an optimizer's step.
+_IN_PLACE_WITH_A_DOMAIN = ("div", "addcdiv", "sqrt", "rsqrt", "log", "log2", "log1p", "pow", "acos", "asin", "atanh")
+_IS_A_FACTORY, _IS_HARMLESS = frozenset(_FACTORIES.split()), frozenset(_HARMLESS.split())
+_CASTS = ("to_copy", "copy")
+_LONGEST_WAY_OF_A_ZERO = 8
+
+
+class Trail(NamedTuple):
+    """The tag of a tensor that holds a cause's inf or NaN, or the zeros that it has left."""
+
+    cause: Cause
+    steps_as_zeros: int = 0
+
+
+def look_before(step: Step) -> None:
+    target, name = step.inputs[0], step.operator.name
+    if target.dtype not in casting.FLOATS or name in _IS_A_FACTORY or name in _IS_HARMLESS or name == "copy":
+        return
+    if target.dtype is torch.float16:
+        step.before = target.clone()
+    elif name in _IN_PLACE_WITH_A_DOMAIN:
+        step.was_finite = math.isfinite(_peak_if_not_finite(target))
+
+
+def look(step: Step, output: Tensor) -> None:
+    if output.dtype not in casting.FLOATS or not output.numel():
+        return
+    causes.count_an_operator()
+    trail = None if step.operator.name in _IS_A_FACTORY else tags.first(step, Trail)
+    can_be_first = _can_be_first(step, output)
+    peak = _peak_if_not_finite(output) if trail or can_be_first else 0.0
+    if math.isfinite(peak):
+        _follow_zeros(step, output, trail)
+        return
+    cause = trail and trail.cause
+    # An inf in float32 or bfloat16 is no fault of the dtype, and is often meant.
+    if can_be_first and (math.isnan(peak) or output.dtype is torch.float16) and not _is_explained(step, trail):
+        cause = _new_cause(step, output, math.isnan(peak), cause) or cause
+    if cause:
+        tags.put(output, Trail(cause))
+        if math.isnan(peak) or not output.dim():
+            cause.has_made_nan()
+
+
+def _can_be_first(step: Step, output: Tensor) -> bool:
+    name = step.operator.name
+    if name in _IS_A_FACTORY or name in _IS_HARMLESS or not step.inputs:
+        return name == "arange" and output.dtype is torch.float16
+    if name in _CASTS:
+        is_narrowed = output.dtype is torch.float16 and step.inputs[-1].dtype is not torch.float16
+        return is_narrowed and step.tags[-1] is not tags.UNWRITTEN
+    return not step.operator.is_in_place or step.before is not None or step.was_finite
+
+
+def _peak_if_not_finite(tensor: Tensor) -> float:
+    """Finite if the whole tensor is. Otherwise NaN if it has one, or else inf. One sum settles nearly every call."""
+    return 0.0 if not tensor.numel() or math.isfinite(tensor.sum().item()) else tensor.abs().max().item()
+
+
+def _peaks_of_inputs(step: Step) -> list[float]:
+    inputs = step.inputs
+    if step.operator.is_in_place:
+        inputs = inputs[1:] if step.before is None else [step.before, *inputs[1:]]
+    return [_peak_if_not_finite(each) for each in inputs if each.dtype in casting.FLOATS]
+
+
+def _is_explained(step: Step, trail: Trail | None) -> bool:
+    if trail and trail.cause.is_settled and not trail.steps_as_zeros:
+        return True
+    return any(map(math.isnan, _peaks_of_inputs(step)))
+
+
+def _new_cause(step: Step, output: Tensor, has_nan: bool, earlier: Cause | None) -> Cause | None:
+    if places.is_in_a_repair() or scalers.excuses(has_inf=math.inf in _peaks_of_inputs(step)):
+        return Cause(None)
+    wide = overflow.in_float32(step, output)
+    if wide is not None and (cause := overflow.cause_of(step, output, wide)):
+        return cause
+    if earlier or not has_nan:
+        return None
+    name = step.operator.name
+    if wide is None and output.dtype is torch.float16:
+        message, by_hand = f"{name} made NaN, and could not be redone in float32.", overflow.BY_HAND
+    else:
+        where = "in float32 too" if output.dtype is not torch.float64 else "even in float64"
+        message = f"{name} made NaN from operands that had none. It is NaN {where}, so this is not the dtype's fault."
+        by_hand = "look for 0 / 0, 0 * inf, the root or log of a negative number, or a row that is all masked."
+    return Cause(Finding("nan", name, output.dtype, message, by_hand))
+
+
+def _follow_zeros(step: Step, output: Tensor, trail: Trail | None) -> None:
+    """An epsilon that is 0, or a division by inf, leaves zeros from which a NaN may follow a few operators later."""
+    if trail and not trail.steps_as_zeros:
+        trail.cause.was_discarded()
+    if cause := zero_constants.cause_of(step, output):
+        tags.put(output, Trail(cause, 1))
+    elif trail and trail.steps_as_zeros < _LONGEST_WAY_OF_A_ZERO and (trail.steps_as_zeros or trail.cause.is_settled):
+        tags.put(output, None if output.all() else Trail(trail.cause, trail.steps_as_zeros + 1))

@@ -1,0 +1,36 @@
+"""Knows when an overflow is deliberate: a loss scaler raises its scale until the gradients overflow, and backs off."""
+
+from __future__ import annotations
+
+import weakref
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from dtype_autofix.core import engine
+from dtype_autofix.diagnose import places
+from dtype_autofix.intercept import dispatch, targets
+
+_scalers: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+def watch() -> None:
+    _watch_class(getattr(torch.amp, "GradScaler", torch.cuda.amp.GradScaler))
+    engine.when_imported("deepspeed.runtime.fp16.loss_scaler", _watch_deepspeed)
+
+
+def _watch_deepspeed(module: ModuleType) -> None:
+    _watch_class(module.DynamicLossScaler)
+
+
+def _watch_class(scaler: type) -> None:
+    targets.watch(scaler, "__init__", dispatch.AFTER, lambda call: _scalers.add(call.args[0]))
+
+
+def excuses(has_inf: bool) -> bool:
+    """Such gradients are also clipped before the step is skipped. A scale that has fallen to 1 excuses nothing."""
+    if not (places.in_backward() or (has_inf and not places.here().layer)):
+        return False
+    scales = (getattr(scaler, "cur_scale", None) or getattr(scaler, "_scale", None) for scaler in _scalers)
+    return any(scale is not None and float(scale) > 1 for scale in scales)

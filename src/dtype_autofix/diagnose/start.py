@@ -1,0 +1,80 @@
+"""Puts the dispatch mode on every thread of this process, and takes it off where torch compiles."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import functools
+import os
+import threading
+from collections.abc import Callable, Iterator
+from multiprocessing import util
+from types import ModuleType
+from typing import Any
+
+from dtype_autofix.advice import crashes
+from dtype_autofix.core import engine, events
+from dtype_autofix.diagnose import causes, findings, loaders, mode, optimizer_state, origins, scalers
+from dtype_autofix.intercept import dispatch, faults, targets, tracing
+from dtype_autofix.intercept.calls import Call, Plan
+
+_COMPILED = "code under torch.compile or torch.export"
+
+
+@functools.cache
+def watch_this_process() -> None:
+    if tracing.RELEASE < (2, 0):
+        findings.cannot_watch("a torch before 2.0")
+        return
+    findings.record(process=os.getpid())
+    if threading.current_thread() is not threading.main_thread():
+        findings.cannot_watch("the threads that began before another one imported torch")
+    events.fault_subscribers.append(findings.add_warning)
+    faults.operand_subscribers.append(origins.tell_for_repair)
+    crashes.error_subscribers.extend([lambda *_: causes.tell_all(), origins.tell_for_error])
+    for part in scalers, optimizer_state, loaders:
+        part.watch()
+    targets.watch(threading.Thread, "_bootstrap_inner", dispatch.BEFORE, lambda call: Plan(cleanup=mode.enter()))
+    engine.when_imported("torch._dynamo", _pause_in_compiled_code)
+    engine.when_imported("torch.export", _pause_in_export)
+    atexit.register(mode.enter())
+    atexit.register(causes.tell_all)
+    # A worker of multiprocessing may end without atexit, and it begins by dropping its parent's finalizers.
+    _tell_at_the_end()
+    util.register_after_fork(causes, _tell_at_the_end)
+
+
+def _tell_at_the_end(*_: Any) -> None:
+    util.Finalize(None, causes.tell_all, exitpriority=1)
+
+
+def _pause() -> Callable[[], Any]:
+    """Under a mode, torch would run compiled code eagerly, which gives other bits."""
+    findings.cannot_watch(_COMPILED)
+    return mode.leave()
+
+
+def _pause_in_compiled_code(dynamo: ModuleType) -> None:
+    targets.watch(dynamo.eval_frame.OptimizeContext, "__init__", dispatch.AFTER, _add_pause)
+
+
+def _add_pause(call: Call) -> None:
+    context = call.args[0]
+    if hasattr(context, "enter_exit_hooks"):
+        context.enter_exit_hooks.append(_pause)
+    else:  # Before torch 2.2.
+        context.extra_ctx_ctor = functools.partial(_paused_with, context.extra_ctx_ctor)
+
+
+@contextlib.contextmanager
+def _paused_with(other: Callable[[], Any]) -> Iterator[None]:
+    resume = _pause()
+    try:
+        with other():
+            yield
+    finally:
+        resume()
+
+
+def _pause_in_export(module: ModuleType) -> None:
+    targets.watch(module, "export", dispatch.BEFORE, lambda call: Plan(cleanup=_pause()))
