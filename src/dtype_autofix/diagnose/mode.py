@@ -68,6 +68,10 @@ class Watcher(TorchDispatchMode):
             _pop_mode()
 
 
+# It must outlive its place on the stack: torch 2.4 frees a mode as it pops the last reference, and then returns it.
+_WATCHER = Watcher()
+
+
 def _has_a_subclass(types: Any) -> bool:
     if names := [kind.__name__ for kind in types if kind not in (torch.Tensor, torch.nn.Parameter)]:
         findings.cannot_watch(f"operators on a {names[0]}")
@@ -97,7 +101,7 @@ def enter() -> Callable[[], Any]:
     """Watch this thread. The result undoes that. `with` would also set flags that torch shares between threads."""
     if _depth():  # The threads of gevent share one stack of modes.
         return tuple
-    torch._C._push_on_torch_dispatch_stack(Watcher())
+    torch._C._push_on_torch_dispatch_stack(_WATCHER)
     return leave
 
 
