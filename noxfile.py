@@ -122,6 +122,13 @@ def refusals(session):
 
 
 @nox.session
+def training(session):
+    """Show the faults of training on a real model."""
+    install_stack(session, "current")
+    session.run("python", "tools/training_faults.py", *session.posargs)
+
+
+@nox.session
 def benchmark(session):
     install_stack(session, "current")
     session.run("python", "tools/benchmark.py", *session.posargs)
