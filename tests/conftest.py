@@ -1,5 +1,6 @@
 import logging
 import os
+import sys
 import tempfile
 from pathlib import Path
 
@@ -33,6 +34,19 @@ def pytest_terminal_summary(terminalreporter):
         ]
         Path(folder).mkdir(parents=True, exist_ok=True)
         Path(folder, str(os.getpid())).write_text("".join(lines))
+
+
+@pytest.fixture(autouse=True)
+def optimizers_have_their_hooks():
+    """On old torch, the first torch.compile takes the hooks off every optimizer, and so out of all later tests."""
+    torch = sys.modules.get("torch")
+    if torch is None or not torch.__version__.startswith("2.0."):
+        return
+    hook = torch.optim.Optimizer.profile_hook_step
+    for kind in torch.optim.Optimizer.__subclasses__():
+        if getattr(kind.step, "hooked", False) and kind.step.__code__ is not hook(kind.step).__code__:
+            kind.step = hook(kind.step)
+            kind.step.hooked = True
 
 
 @pytest.fixture

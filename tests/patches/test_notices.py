@@ -17,6 +17,7 @@ def fix_in(notices):
     return notice.partition("Fix by hand: ")[2]
 
 
+@needs("transformers", ">=4.32")  # Before that, the norm casts its result and there is no fault.
 def test_an_argument_of_the_model(notices):
     model, prompt = toy_llama().bfloat16(), torch.ones(1, 2, 32)
     model(inputs_embeds=prompt, use_cache=False)

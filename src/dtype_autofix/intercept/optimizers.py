@@ -47,9 +47,12 @@ def stock_class_of(optimizer: Any, through_subclasses: bool = False) -> type | N
     """The class of torch or transformers whose `step` does the work. Other optimizers may keep float32 state."""
     for kind in type(optimizer).__mro__:
         step = inspect.unwrap(vars(kind)["step"]) if "step" in vars(kind) else None
-        if step is None or not step.__qualname__.endswith(f"{kind.__name__}.step"):  # torch copies inherited ones.
+        is_stock = kind.__module__.startswith(_STOCK_MODULES)
+        # torch copies an inherited step into the subclass. On torch 2.0 a stock step has its decorator's name.
+        own_names = (f"{kind.__name__}.step", *(["._use_grad"] if is_stock else []))
+        if step is None or not step.__qualname__.endswith(own_names):
             continue
-        if kind.__module__.startswith(_STOCK_MODULES):
+        if is_stock:
             return kind
         if not (through_subclasses and "super" in step.__code__.co_names):
             break
