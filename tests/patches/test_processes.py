@@ -32,6 +32,7 @@ def test_every_patch_applies_when_install_comes_last():
         print(json.dumps(dtype_autofix.status()))
     """
     status = json.loads(passes(run_code(code, DTYPE_AUTOFIX="off")).stdout.splitlines()[-1])
+    assert status["patches"].pop("torch_bf16_master_weights")["state"] == "opt-in"
     states = {patch["state"] for patch in status["patches"].values()}
     assert "applied" in states and states <= {"applied", "absent", "unaffected"}, status
 
