@@ -66,6 +66,7 @@ def test_strict_raises_at_loud_and_silent_faults_and_changes_nothing():
         optimizer, scaler = torch.optim.Adam([weight]), torch.amp.GradScaler("cpu")
         scaler.scale(weight.sum()).backward()
         raises(scaler.step, optimizer)
+        weight.grad.zero_()  # Adam would divide this by an eps that is 0 in float16.
         raises(optimizer.step)
         assert weight.dtype is torch.float16 and weight.tolist() == [1, 1]
     """

@@ -18,9 +18,11 @@ from dtype_autofix.intercept.views import View
 
 # torch fills these as it is imported, which is before anything is wrapped.
 _TABLES_OF_BUILTINS = {
-    "torch.nn.parameter": operator.attrgetter("UninitializedTensorMixin._allowed_methods"),
-    "torch.ao.quantization.utils": operator.attrgetter("func_list"),
-    "torch.ao.quantization.qconfig_mapping": operator.attrgetter("_FIXED_QPARAMS_OP_TO_OBSERVER"),
+    "torch.nn.parameter": ["UninitializedTensorMixin._allowed_methods"],
+    "torch.ao.quantization.utils": ["func_list"],
+    "torch.ao.quantization.qconfig_mapping": ["_FIXED_QPARAMS_OP_TO_OBSERVER"],
+    "torch.masked.maskedtensor.reductions": ["TORCH_REDUCE_MAP", "TORCH_REDUCE_FNS"],
+    "torch._library.utils": ["_RANDOM_FUNCTIONS"],
 }
 _originals: dict[int, Function] = {}
 """By the id of their wrappers."""
@@ -69,13 +71,15 @@ def _cached_functions(module: ModuleType) -> list[Any]:
 
 
 def _add_to_tables(module: ModuleType, wrapper: Function, original: Function) -> None:
-    table = _TABLES_OF_BUILTINS[module.__name__](module)
-    if original not in table:
-        return
-    if isinstance(table, dict):
-        table[wrapper] = table[original]
-    else:
-        table.append(wrapper) if isinstance(table, list) else table.add(wrapper)
+    for name in _TABLES_OF_BUILTINS[module.__name__]:
+        # Older releases lack some of these tables.
+        table: Any = operator.attrgetter(name)(module) if name.partition(".")[0] in vars(module) else ()
+        if original not in table:
+            continue
+        if isinstance(table, dict):
+            table[wrapper] = table[original]
+        else:
+            table.append(wrapper) if isinstance(table, list) else table.add(wrapper)
 
 
 def _adapt_dynamo(dynamo: ModuleType) -> None:
