@@ -90,8 +90,8 @@ class Builtin(targets.Target):
     @functools.cached_property
     def _takes_lists(self) -> bool:
         """Looking through a call's arguments for lists would cost more than the rest of the wrapper."""
-        schemas = repr(torch._C._jit_get_schemas_for_operator(f"aten::{self.original.__name__}"))
-        return schemas == "[]" or "Tensor[]" in schemas or "Tensor?[]" in schemas or ")[]" in schemas
+        schemas = " ".join(map(str, torch._C._jit_get_schemas_for_operator(f"aten::{self.original.__name__}")))
+        return not schemas or "Tensor[]" in schemas or "Tensor?[]" in schemas or ")[]" in schemas
 
     def wants_a_look(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         if self._shortcuts or not (args and type(args[0]) in _PLAIN) or (_tracers and _is_being_recorded()):
