@@ -104,8 +104,6 @@ def work(rank):
 
     for setup in itertools.product((2, 3), (False, True), (1, 2)):
         check_a_layer_that_the_next_batch_does_not_use(*setup)
-    for stage in (2, 3) if (deepspeed.__version_minor__, deepspeed.__version_patch__) >= (17, 2) else ():
-        check_deepspeeds_own_scaler(stage)
 
     notices.clear()
     train([math.nan, 1.0, math.nan], bf16=False)
@@ -120,6 +118,10 @@ def work(rank):
     assert train([math.nan] * 24 + [1.0] + [math.nan] * 24, bf16=False)[1] == 48
     with pytest.raises(RuntimeError, match=r"25 steps in a row.*learning rate"):
         train([math.nan] * 25, bf16=False)
+
+    # Last, since it affects the engines that this process makes afterwards.
+    for stage in (2, 3) if (deepspeed.__version_minor__, deepspeed.__version_patch__) >= (17, 2) else ():
+        check_deepspeeds_own_scaler(stage)
 
 
 on_two_ranks(work)
