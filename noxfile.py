@@ -22,7 +22,8 @@ LINTERS = ["ruff==0.17.8", "mypy==2.5.0", "import-linter==2.18"]
 
 
 def install_wheel(session):
-    folder = Path(session.create_tmp(), "wheel")
+    # Not create_tmp, which moves TMPDIR into the checkout. Paths there are too long for a socket.
+    folder = Path(session.virtualenv.location, "wheel")
     shutil.rmtree(folder, ignore_errors=True)
     session.run_install("python", "-m", "pip", "wheel", "--quiet", "--no-deps", "--wheel-dir", folder, ".")
     (wheel,) = folder.glob("*.whl")
@@ -132,6 +133,19 @@ def training(session):
 def benchmark(session):
     install_stack(session, "current")
     session.run("python", "tools/benchmark.py", *session.posargs)
+
+
+@nox.session(name="diagnose-cost")
+def diagnose_cost(session):
+    install_stack(session, "current")
+    session.run("python", "tools/diagnose_cost.py", *session.posargs)
+
+
+@nox.session(name="false-alarms")
+def false_alarms(session):
+    """Run healthy models under diagnose."""
+    install_stack(session, "current")
+    session.run("python", "tools/false_alarms.py", *session.posargs)
 
 
 @nox.session(venv_backend="venv", venv_params=["--system-site-packages"])

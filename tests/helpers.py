@@ -17,7 +17,7 @@ def run(*arguments, python=sys.executable, stdin=None, cwd=None, **variables):
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("DTYPE_AUTOFIX")}
     environment = {**inherited, **{name: str(value) for name, value in variables.items()}}
     command = [str(python), *map(str, arguments)]
-    return subprocess.run(command, env=environment, input=stdin, cwd=cwd, capture_output=True, text=True, timeout=600)
+    return subprocess.run(command, env=environment, input=stdin, cwd=cwd, capture_output=True, text=True, timeout=400)
 
 
 def run_code(code, **options):

@@ -60,21 +60,19 @@ def test_a_long_log_takes_no_more_memory(shell):
     ("odd", "count", "reason"),
     [
         ('{"text": "a"}\n' * 20_000, 20_000, "skipped 19,980 more"),
-        ("[" * 50_000 + "\n", 1, "not a repair record"),
+        ("[" * 50_000 + "\n", 1, "not JSON"),
+        ("[" * 30_000 + "]" * 30_000 + "\n", 1, "a.jsonl:1: not "),  # Python 3.15 can read this much nesting.
         ("x" * 5_000_000 + "\n", 1, "longer than 64 KiB"),
         (records(1, count=10**400), 1, "out of range"),
         (records(1, format_version="9" * 9000), 1, "needs a newer"),
     ],
-    ids=["a data set", "nested", "one long line", "a huge count", "a long version"],
+    ids=["a data set", "nested and open", "nested", "one long line", "a huge count", "a long version"],
 )
 def test_what_is_no_record_is_skipped_and_the_rest_is_kept(shell, odd, count, reason):
     status, stdout, stderr = shell("report . --json", log=odd + records(2))
     merged = json.loads(stdout)
-    assert (status, len(merged["lines"]), len(merged["unreadable"]) + merged.get("more_unreadable", 0)) == (
-        0,
-        2,
-        count,
-    ) and reason in stderr
+    assert status == 0 and len(merged["lines"]) == 2 and reason in stderr
+    assert len(merged["unreadable"]) + merged.get("more_unreadable", 0) == count
 
 
 def test_a_fifo_a_folder_and_a_device_among_the_logs(shell, tmp_path):

@@ -1,6 +1,8 @@
 """A notice names the layer and the operand, and its fix is code for the very call."""
 
 import sys
+import tempfile
+from pathlib import Path
 
 import pytest
 import torch
@@ -72,8 +74,15 @@ def test_a_mask_of_ones_is_not_cast_to_a_float(notices):
     assert fix_in(notices) == "pass attn_mask=mask.bool()."
 
 
+@pytest.fixture
+def short_folder():
+    """For sockets, whose paths are limited to about 100 characters."""
+    with tempfile.TemporaryDirectory() as folder:
+        yield Path(folder)
+
+
 @pytest.mark.parametrize("context", ["fork", "spawn"])
-def test_the_workers_of_a_loader_give_a_notice_once(context, tmp_path):
+def test_the_workers_of_a_loader_give_a_notice_once(context, tmp_path, short_folder):
     (script := tmp_path / "train.py").write_text(f"""
 import torch
 def collate(rows): return torch.ones(2).bfloat16() @ torch.ones(2)
@@ -81,16 +90,16 @@ if __name__ == "__main__":
     for epoch in range(2):
         list(torch.utils.data.DataLoader([0], collate_fn=collate, num_workers=1, multiprocessing_context={context!r}))
 """)
-    assert passes(run(script, TMPDIR=tmp_path)).stderr.count("torch_matmul") == 1
-    assert not list(tmp_path.glob("dtype-autofix*"))
+    assert passes(run(script, TMPDIR=short_folder)).stderr.count("torch_matmul") == 1
+    assert not list(short_folder.glob("dtype-autofix*"))
 
 
 @needs("ipykernel")
-def test_a_notebook_in_a_real_kernel(tmp_path, monkeypatch):
+def test_a_notebook_in_a_real_kernel(tmp_path, short_folder, monkeypatch):
     from jupyter_client import KernelManager
 
     monkeypatch.setenv("IPYTHONDIR", str(tmp_path))
-    manager, said = KernelManager(transport="ipc", ip=str(tmp_path / "kernel")), []
+    manager, said = KernelManager(transport="ipc", ip=str(short_folder / "kernel")), []
     manager.kernel_spec.argv[0] = sys.executable
     manager.start_kernel()
     try:
@@ -116,6 +125,7 @@ def test_second(): head()
 def test_healthy(): pass
 def test_ids(): torch.nn.Embedding(2, 2)(torch.ones(2))
 """)
+    (tmp_path / "pytest.ini").touch()  # The project's own settings turn the plugin off.
     output = run("-m", "pytest", "-q", *options, cwd=tmp_path).stdout
     failures, _, summary = output.partition("relied on")
     assert "explain float_token_ids" in failures and summary.count("torch_layer_input") == 2
@@ -124,4 +134,5 @@ def test_ids(): torch.nn.Embedding(2, 2)(torch.ones(2))
 
 def test_pytest_says_nothing_of_a_healthy_suite_and_imports_no_torch(tmp_path):
     (tmp_path / "test_it.py").write_text("import sys\ndef test_it(): assert 'torch' not in sys.modules")
+    (tmp_path / "pytest.ini").touch()
     assert "autofix" not in passes(run("-m", "pytest", "-q", "-W", "error", cwd=tmp_path)).stdout

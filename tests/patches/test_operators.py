@@ -224,7 +224,9 @@ class TestHalfKernels:
         assert "far faster" in notices[0]
 
 
-UNSIGNED = [pytest.param(getattr(torch, name, None), marks=needs("torch", ">=2.3")) for name in ("uint16", "uint32")]
+UNSIGNED = [
+    pytest.param(getattr(torch, name, None), marks=needs("torch", ">=2.3"), id=name) for name in ("uint16", "uint32")
+]
 
 
 class TestIds:

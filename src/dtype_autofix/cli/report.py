@@ -124,9 +124,7 @@ def _parse(line: bytes) -> dict[str, Any]:
         raise ValueError(f"longer than {MAX_RECORD_BYTES >> 10} KiB, so not a repair record")
     try:
         record = json.loads(line)
-    except RecursionError:
-        record = None
-    except ValueError:
+    except (ValueError, RecursionError):
         raise ValueError("not JSON" if line.endswith(b"\n") else "torn last line") from None
     if not isinstance(record, dict) or "format_version" not in record:
         raise ValueError("not a repair record")
