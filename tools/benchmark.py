@@ -78,7 +78,7 @@ def healthy(size, device, rounds, repeats):
     import workloads
 
     verdicts = []
-    builders = {"decode step": workloads.decode, "autocast training step": workloads.train_under_autocast}
+    builders = {"decode step": workloads.decode, "autocast training step": workloads.train}
     for (title, build), count in zip(builders.items(), rounds):
         step = build(workloads.llama(size, device))
         timers = timer(step, False, repeats), timer(step, True, repeats)

@@ -73,6 +73,12 @@ def model_runs(name, precision):
 
 
 def run_model(name, precision, sizes):
+    model, inputs = toy_model(name, precision, sizes)
+    output = model(**inputs)
+    return dict(output) if isinstance(output, dict) else output, list(model.parameters())
+
+
+def toy_model(name, precision, sizes):
     config_class = transformers.CONFIG_MAPPING[name]
     config = config_class.from_dict(shrunk(config_class().to_dict(), sizes))
     is_causal = name in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
@@ -82,8 +88,7 @@ def run_model(name, precision, sizes):
             if builder.from_config(config).num_parameters() > MAX_WEIGHTS:
                 raise ValueError("it does not shrink to a toy")
         model = builder.from_config(config, dtype=torch.float32).to(dtype_of(precision)).train()
-    output = model(**inputs_for(model, is_causal, dtype_of(precision)))
-    return dict(output) if isinstance(output, dict) else output, list(model.parameters())
+    return model, inputs_for(model, is_causal, dtype_of(precision))
 
 
 def inputs_for(model, is_causal, dtype):

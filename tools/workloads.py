@@ -1,4 +1,4 @@
-"""The programs that benchmark.py times. Each function returns one step, ready to be called again and again."""
+"""The programs that the benchmarks time. Each function returns one step, ready to be called again and again."""
 
 import torch
 from transformers import LlamaConfig, LlamaForCausalLM
@@ -27,11 +27,11 @@ def decode(model):
     return step
 
 
-def train_under_autocast(model):
-    ids, optimizer = torch.randint(256, (1, 32), device=model.device), torch.optim.AdamW(model.train().parameters())
+def train(model, is_mixed=True, tokens=32):
+    ids, optimizer = torch.randint(256, (1, tokens), device=model.device), torch.optim.AdamW(model.train().parameters())
 
     def step():
-        with torch.autocast(model.device.type, torch.bfloat16):
+        with torch.autocast(model.device.type, torch.bfloat16, enabled=is_mixed):
             loss = model(ids, labels=ids).loss
         loss.backward()
         optimizer.step()

@@ -103,4 +103,5 @@ def _give_verdict(optimizer: Any, measurement: _Measurement) -> None:
             "learning rate, so the model learns far less than it should. Nothing has been changed."
         )
         by_hand = PATCH.advice.by_hand + (_OPT_IN if optimizers.stock_class_of(optimizer) else "")
-        guard.warn_of(PATCH.id, Concern("warning", "the trainable weights", torch.bfloat16, message, by_hand))
+        concern = Concern("warning", "the trainable weights", torch.bfloat16, message, by_hand)
+        guard.warn_of(PATCH.id, concern, may_be_meant=True)

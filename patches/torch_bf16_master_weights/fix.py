@@ -64,12 +64,10 @@ def _undo_rounding(call: Call) -> None:
     optimizer, saved = call.get("self"), call.get("state_dict")
     if not optimizers.stock_class_of(optimizer):
         return
-    weights = (weight for group in optimizer.param_groups for weight in group["params"])
-    numbers = (number for group in saved.get("param_groups", ()) for number in group["params"])
-    for weight, number in zip(weights, numbers):
-        if weight.dtype is torch.bfloat16 and number in saved["state"]:
+    for weight, as_saved in optimizers.saved_states(optimizer, saved):
+        if weight.dtype is torch.bfloat16:
             state = optimizer.state[weight]
-            state.update({name: _unrounded(state.get(name), value) for name, value in saved["state"][number].items()})
+            state.update({name: _unrounded(state.get(name), value) for name, value in as_saved.items()})
 
 
 def _unrounded(loaded: Any, saved: Any) -> Any:

@@ -38,6 +38,5 @@ def _warn(call: Call) -> None:
         f"its eps are both 0 in float16. Not repaired: {reason}"
     )
     concern = Concern("warning", "the trainable weights", torch.float16, message)
-    guard.refuse_if_strict(PATCH.id, concern)
     guard.warn_of(PATCH.id, concern)
     _warned.add(optimizer)

@@ -61,7 +61,7 @@ def _redo(call: Call) -> Plan | None:
             return None
         right = _in_float32(call).run().item()
     # A loss that is NaN in float32 too has another cause. One that rounds to 0 in float16 was right.
-    if not math.isfinite(right) or (value == 0 and abs(right) <= 2.0**-25):
+    if not math.isfinite(right) or (value == 0 and abs(right) <= casting.LARGEST_THAT_IS_ZERO_IN_FLOAT16):
         return None
     return Plan([_REPAIR], call=_in_float32(call))
 

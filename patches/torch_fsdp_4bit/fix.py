@@ -116,7 +116,6 @@ def _own_unit(child: nn.Module, state: Any, precision: Any, arguments: dict[str,
 
 def _warn(message: str) -> None:
     concern = Concern("warning", "packed 4-bit weights", torch.uint8, message)
-    guard.refuse_if_strict(PATCH.id, concern)
     guard.warn_of(PATCH.id, concern)
 
 

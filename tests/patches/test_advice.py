@@ -56,9 +56,9 @@ ERRORS = [
 def test_each_error_finds_its_page(page, fault):
     with pytest.raises(Exception) as caught:
         fault()
-    if page == "integer_features" and str(caught.value).endswith("must have the same dtype"):
-        page = "torch_layer_input"  # torch 2.0 names no dtype, so the error gets the general page for layers.
     assert lines.advice_for(caught.value)[-1].endswith(f"explain {page}")
+    if page == "integer_features" and str(caught.value).endswith("must have the same dtype"):
+        page = "torch_layer_input"  # The text of torch 2.0 names no dtype, so pasted, it gets the general page.
     assert matching.find("".join(traceback.format_exception(caught.type, caught.value, caught.tb)))[0].id == page
 
 

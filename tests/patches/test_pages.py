@@ -55,6 +55,4 @@ def test_the_example_of_a_topic_fails_and_leads_to_its_page(name):
         pytest.skip("this torch does not have the fault")
     with pytest.raises(Exception) as caught:
         exec("\n".join(["import torch", *hunks_of(name)[0][0]]), {})
-    if name == "integer_features" and str(caught.value).endswith("must have the same dtype"):
-        name = "torch_layer_input"  # torch 2.0 names no dtype, so the error gets the general page for layers.
     assert lines.advice_for(caught.value)[-1].endswith(f"explain {name}")

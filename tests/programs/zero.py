@@ -119,7 +119,7 @@ def work(rank):
     with pytest.raises(RuntimeError, match=r"25 steps in a row.*learning rate"):
         train([math.nan] * 25, bf16=False)
 
-    # Last, since it affects the engines that this process makes afterwards.
+    # Last, since DeepSpeed keeps this setting in a global, and gives every later engine a scaler too.
     for stage in (2, 3) if (deepspeed.__version_minor__, deepspeed.__version_patch__) >= (17, 2) else ():
         check_deepspeeds_own_scaler(stage)
 

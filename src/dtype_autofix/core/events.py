@@ -69,16 +69,21 @@ class Fault(NamedTuple):
             return f"the {subject.split(' ', 2)[2]} of {self.layer}"
         return f"{subject}{',' if ',' in subject else ''} in {self.layer}" if self.layer else subject
 
+    @property
+    def heading(self) -> str:
+        """A repair has its layer in its subject."""
+        rank = callsites.rank()
+        layer = f" in {self.layer}" if self.layer and isinstance(self.what, Concern) else ""
+        return f"{self.patch} at {self.site}{'' if rank is None else f' on rank {rank}'}{layer}"
+
     def describe(self, verb: str = "repaired") -> str:
-        rank, what = callsites.rank(), self.what
-        on_rank = "" if rank is None else f" on rank {rank}"
+        what = self.what
         if isinstance(what, Repair):
             remarks = "; ".join(filter(None, ["loses precision" if what.lossy else "exact", what.detail]))
             sentence = f"{verb} {self.subject}, {dtype_name(what.found)} -> {dtype_name(what.used)} ({remarks})."
         else:
             sentence = f"{what.message} {what.sizes}".strip()
-            on_rank += f" in {self.layer}" if self.layer else ""
-        return f"{self.patch} at {self.site}{on_rank}: {sentence} Fix by hand: {self.by_hand}"
+        return f"{self.heading}: {sentence} Fix by hand: {self.by_hand}"
 
 
 fault_subscribers: list[Callable[[Fault], None]] = []

@@ -8,7 +8,9 @@ from __future__ import annotations
 import os
 import time
 
-from dtype_autofix.diagnose import findings, places
+from dtype_autofix.diagnose import batches, findings, places
+from dtype_autofix.intercept.guard import guarded
+from dtype_autofix.numerics import values
 
 _OPERATORS_TO_WAIT = 100
 _waiting: dict[Cause, int] = {}
@@ -18,8 +20,8 @@ _waiting: dict[Cause, int] = {}
 class Cause:
     """It is the tag of each tensor that holds its consequences. Without a finding, they are deliberate."""
 
-    def __init__(self, finding: findings.Finding | None) -> None:
-        self._finding, self._place, self._time = finding, finding and places.here(), time.time()
+    def __init__(self, finding: findings.Finding | None, place: places.Place | None = None) -> None:
+        self._finding, self._place, self._time = finding, finding and (place or places.here()), time.time()
 
     @property
     def is_settled(self) -> bool:
@@ -47,6 +49,8 @@ def count_an_operator() -> None:
 
 
 def tell_all() -> None:
+    with values.unobserved():
+        guarded("diagnose", batches.read)
     for cause in list(_waiting):
         cause.tell()
 

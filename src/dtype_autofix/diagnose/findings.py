@@ -9,7 +9,7 @@ import sys
 import time
 from typing import Any, NamedTuple
 
-from dtype_autofix.core import callsites, events, registry
+from dtype_autofix.core import events, registry
 from dtype_autofix.output import loader_workers, log
 from dtype_autofix.output.text import printable
 
@@ -38,6 +38,10 @@ def tell(finding: Finding, place: Any, when: float | None = None) -> None:
         _add_to_summary(fault, when)
 
 
+def forget() -> None:
+    _told.clear()
+
+
 def _key(fault: events.Fault) -> str:
     """The numbered layers of a model are one place, since they are one piece of code."""
     dtype = fault.what.dtype if isinstance(fault.what, events.Concern) else ""
@@ -52,9 +56,7 @@ def add_warning(fault: events.Fault) -> None:
 
 def _add_to_summary(fault: events.Fault, when: float | None) -> None:
     assert isinstance(fault.what, events.Concern)
-    rank, layer = callsites.rank(), f" in {fault.layer}" if fault.layer else ""
-    text = f"{fault.patch} at {fault.site}{'' if rank is None else f' on rank {rank}'}{layer}: {fault.what.message}"
-    record(time=when or time.time(), key=_key(fault), text=printable(text))
+    record(time=when or time.time(), key=_key(fault), text=printable(f"{fault.heading}: {fault.what.message}"))
 
 
 def cannot_watch(what: str) -> None:

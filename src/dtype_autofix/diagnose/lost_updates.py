@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from dtype_autofix.core.events import dtype_name
-from dtype_autofix.diagnose import findings, places, tags
+from dtype_autofix.diagnose import batches, findings, places, tags
 from dtype_autofix.diagnose.operators import Step
 from dtype_autofix.numerics import casting
 
@@ -21,6 +21,7 @@ _ADDING = ("add", "sub", "lerp")
 _HANDING_ON = ("mul", "div", "copy", "to_copy", "clone")
 _SAMPLE_SIZE, _FEWEST_STEPS, _SHARE_STUCK = 16, 4, 0.75
 _BY_HAND = "keep the average or the total in float32, and add value.float() to it."
+_MOSTLY_UNMOVED = batches.Check(lambda share: share >= _SHARE_STUCK)
 
 
 class Streak(NamedTuple):
@@ -33,7 +34,7 @@ class Streak(NamedTuple):
 
 def look_before(step: Step) -> None:
     if _adds_to(step, step.inputs[0]):
-        step.sample = _sample_of(step.inputs[0], step.inputs[0])
+        step.sample = _sample_of(step.inputs[0])
 
 
 def look(step: Step, output: Tensor) -> None:
@@ -41,12 +42,12 @@ def look(step: Step, output: Tensor) -> None:
         tags.put(output, streak)
     if not _adds_to(step, output):
         return
-    after = _sample_of(output, output)
+    after = _sample_of(output)
     for index, value in enumerate(step.args[: 2 if step.operator.name == "add" and step.sample is None else 1]):
         if isinstance(value, Tensor) and value.shape == output.shape:
-            before = step.sample or _sample_of(value, output)
-            if before[0] == after[0] or before[-1] == after[-1]:
-                _judge(step, output, index, before, after)
+            before = _sample_of(value) if step.sample is None else step.sample
+            if batches.is_odd(_MOSTLY_UNMOVED, (before == after).mean(dtype=torch.float32), step, output):
+                _judge(step, output, index, before.tolist(), after.tolist())
 
 
 def _adds_to(step: Step, tensor: Tensor) -> bool:
@@ -54,11 +55,14 @@ def _adds_to(step: Step, tensor: Tensor) -> bool:
     return is_candidate and tensor.numel() > 0 and not places.in_backward()
 
 
-def _sample_of(value: Any, like: Tensor) -> list[float]:
-    positions = _positions(like.numel(), like.device)
+def _sample_of(tensor: Tensor) -> Tensor:
+    return tensor.take(_positions(tensor.numel(), tensor.device))
+
+
+def _sample_of_operand(value: Any, like: Tensor) -> list[float]:
     if isinstance(value, Tensor) and value.dim():
-        return (value if value.shape == like.shape else value.expand(like.shape)).take(positions).tolist()
-    return [float(value)] * len(positions)
+        return _sample_of(value.expand(like.shape)).tolist()
+    return [float(value)] * len(_positions(like.numel(), like.device))
 
 
 @functools.lru_cache(maxsize=256)
@@ -67,9 +71,10 @@ def _positions(size: int, device: torch.device) -> Tensor:
 
 
 def _judge(step: Step, output: Tensor, index: int, before: list[float], after: list[float]) -> None:
-    other = _sample_of(step.args[1 - index], output)
+    other = _sample_of_operand(step.args[1 - index], output)
     if step.operator.name == "lerp":
-        added = [(end - start) * weight for start, end, weight in zip(before, other, _sample_of(step.args[2], output))]
+        weights = _sample_of_operand(step.args[2], output)
+        added = [(end - start) * weight for start, end, weight in zip(before, other, weights)]
     else:
         added = [each * (step.kwargs.get("alpha", 1) if index == 0 else 1) for each in other]
     updated = [position for position, each in enumerate(added) if each]

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from dtype_autofix.diagnose import causes, overflow, places, scalers, tags, zero_constants
+from dtype_autofix.diagnose import batches, causes, overflow, places, scalers, tags, zero_constants
 from dtype_autofix.diagnose.causes import Cause
 from dtype_autofix.diagnose.findings import Finding
 from dtype_autofix.diagnose.operators import Step
@@ -32,6 +32,7 @@ _IN_PLACE_WITH_A_DOMAIN = ("div", "addcdiv", "sqrt", "rsqrt", "log", "log2", "lo
 _IS_A_FACTORY, _IS_HARMLESS = frozenset(_FACTORIES.split()), frozenset(_HARMLESS.split())
 _CASTS = ("to_copy", "copy")
 _LONGEST_WAY_OF_A_ZERO = 8
+_NAN_BY_HAND = "look for 0 / 0, 0 * inf, the root or log of a negative number, or a row that is all masked."
 
 
 class Trail(NamedTuple):
@@ -41,6 +42,24 @@ class Trail(NamedTuple):
     steps_as_zeros: int = 0
 
 
+def _note_late_nan(readings: list[batches.Reading]) -> None:
+    """The next result that has a NaN of no known cause takes this one on. If none does, the NaN was discarded."""
+    first = readings[0]
+    message = (
+        f"NaN first showed in the result of {first.operator}. That was checked in a batch, so it could not be redone, "
+        "and the NaN may have come in with the data."
+    )
+    cause = Cause(Finding("nan", first.operator, first.dtype, message, _NAN_BY_HAND), first.place)
+    _unfollowed[:] = [cause]
+    batches.trust_no_place()
+    if any(reading.is_of_a_scalar for reading in readings):
+        cause.has_made_nan()
+
+
+_NAN = batches.Check(math.isnan, _note_late_nan)
+_unfollowed: list[Cause] = []
+
+
 def look_before(step: Step) -> None:
     target, name = step.inputs[0], step.operator.name
     if target.dtype not in casting.FLOATS or name in _IS_A_FACTORY or name in _IS_HARMLESS or name == "copy":
@@ -48,7 +67,7 @@ def look_before(step: Step) -> None:
     if target.dtype is torch.float16:
         step.before = target.clone()
     elif name in _IN_PLACE_WITH_A_DOMAIN:
-        step.was_finite = math.isfinite(_peak_if_not_finite(target))
+        step.sum_before = target.sum()
 
 
 def look(step: Step, output: Tensor) -> None:
@@ -57,11 +76,16 @@ def look(step: Step, output: Tensor) -> None:
     causes.count_an_operator()
     trail = None if step.operator.name in _IS_A_FACTORY else tags.first(step, Trail)
     can_be_first = _can_be_first(step, output)
-    peak = _peak_if_not_finite(output) if trail or can_be_first else 0.0
+    # An overflow is judged by redoing its operator, whose operands would be gone by the time that a batch is read.
+    if trail or (can_be_first and output.dtype is torch.float16):
+        peak = _peak_if_not_finite(output)
+    else:
+        peak = output.abs().max().item() if can_be_first and batches.is_odd(_NAN, output.sum(), step, output) else 0.0
     if math.isfinite(peak):
         _follow_zeros(step, output, trail)
         return
-    cause = trail and trail.cause
+    batches.read()
+    cause = trail.cause if trail else _unfollowed.pop() if _unfollowed and math.isnan(peak) else None
     # An inf in float32 or bfloat16 is no fault of the dtype, and is often meant.
     if can_be_first and (math.isnan(peak) or output.dtype is torch.float16) and not _is_explained(step, trail):
         cause = _new_cause(step, output, math.isnan(peak), cause) or cause
@@ -78,7 +102,7 @@ def _can_be_first(step: Step, output: Tensor) -> bool:
     if name in _CASTS:
         is_narrowed = output.dtype is torch.float16 and step.inputs[-1].dtype is not torch.float16
         return is_narrowed and step.tags[-1] is not tags.UNWRITTEN
-    return not step.operator.is_in_place or step.before is not None or step.was_finite
+    return not step.operator.is_in_place or step.before is not None or step.sum_before is not None
 
 
 def _peak_if_not_finite(tensor: Tensor) -> float:
@@ -95,6 +119,8 @@ def _peaks_of_inputs(step: Step) -> list[float]:
 
 def _is_explained(step: Step, trail: Trail | None) -> bool:
     if trail and trail.cause.is_settled and not trail.steps_as_zeros:
+        return True
+    if step.sum_before is not None and not math.isfinite(step.sum_before.item()):
         return True
     return any(map(math.isnan, _peaks_of_inputs(step)))
 
@@ -113,7 +139,7 @@ def _new_cause(step: Step, output: Tensor, has_nan: bool, earlier: Cause | None)
     else:
         where = "in float32 too" if output.dtype is not torch.float64 else "even in float64"
         message = f"{name} made NaN from operands that had none. It is NaN {where}, so this is not the dtype's fault."
-        by_hand = "look for 0 / 0, 0 * inf, the root or log of a negative number, or a row that is all masked."
+        by_hand = _NAN_BY_HAND
     return Cause(Finding("nan", name, output.dtype, message, by_hand))
 
 

@@ -80,8 +80,8 @@ class Step:
 
     before: Tensor | None = None
     """A copy of what an in-place operator has overwritten, where a check may have to redo the operator."""
-    was_finite = False
-    sample: list[float] | None = None
+    sum_before: Tensor | None = None
+    sample: Tensor | None = None
     output_index = 0
     """Which of the operator's results is being checked."""
 

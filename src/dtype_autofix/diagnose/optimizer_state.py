@@ -29,12 +29,10 @@ def _note_float32_state(call: Call) -> None:
     optimizer, saved = call.args[0], call.args[1] if call.args[1:] else call.kwargs["state_dict"]
     if optimizers.stock_class_of(optimizer):
         return
-    weights = (weight for group in optimizer.param_groups for weight in group["params"])
-    numbers = (number for group in saved.get("param_groups", ()) for number in group["params"])
     names = [
         (weight, name)
-        for weight, number in zip(weights, numbers)
-        for name, value in saved["state"].get(number, {}).items()
+        for weight, state in optimizers.saved_states(optimizer, saved)
+        for name, value in state.items()
         if isinstance(value, Tensor) and value.dtype is torch.float32
     ]
     # The program may yet put the state back, so the verdict waits for the next step or for the optimizer's end.

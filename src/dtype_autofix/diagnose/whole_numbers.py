@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from dtype_autofix.core.events import dtype_name
-from dtype_autofix.diagnose import findings, places, tags
+from dtype_autofix.diagnose import batches, findings, places, tags
 from dtype_autofix.diagnose.operators import Step
 from dtype_autofix.numerics import casting
 
@@ -15,6 +15,7 @@ _COUNTING = ("sum", "count_nonzero", "bincount", "histc")
 _PROMOTING = ("add", "sub", "mul", "div")
 _KEEP_A_COUNT = (*_PROMOTING, "to_copy", "clamp", "clamp_min", "stack")
 _EXACT_UP_TO = {torch.bfloat16: 2**8, torch.float16: 2**11, torch.float32: 2**24}
+_WHOLE = batches.Check(float.is_integer)
 _LARGEST_WITH_A_FRACTION = 2**23
 """Any larger float32 is a whole number, so that tells nothing about it."""
 
@@ -37,16 +38,16 @@ def _cast_by(step: Step, output: Tensor) -> Tensor | None:
         if source.numel() > 1 and tag is not _COUNT and tag is not tags.UNWRITTEN:
             if source.dtype in casting.IDS and torch.iinfo(source.dtype).max > _EXACT_UP_TO[output.dtype]:
                 return source
-            if name not in _PROMOTING and is_half and _may_be_whole(source, output.dtype):
+            if name not in _PROMOTING and is_half and _may_be_whole(source, step, output):
                 return source
     return None
 
 
-def _may_be_whole(source: Tensor, dtype: torch.dtype) -> bool:
+def _may_be_whole(source: Tensor, step: Step, output: Tensor) -> bool:
     """One element settles this for weights and activations."""
-    if not casting.loses_precision(source.dtype, dtype) or places.in_backward():
+    if not casting.loses_precision(source.dtype, output.dtype) or places.in_backward():
         return False
-    return source[(-1,) * source.dim()].item().is_integer()
+    return batches.is_odd(_WHOLE, source[(-1,) * source.dim()].clone(), step, output)
 
 
 def _judge(name: str, source: Tensor, dtype: torch.dtype) -> None:

@@ -8,11 +8,11 @@ from torch import Tensor
 from dtype_autofix.diagnose.causes import Cause
 from dtype_autofix.diagnose.findings import Finding
 from dtype_autofix.diagnose.operators import Step
+from dtype_autofix.numerics import casting
 
 _TAKE_A_CONSTANT = frozenset(
     "add clamp clamp_min maximum masked_fill where fill full full_like new_full scalar_tensor to_copy".split()  # noqa: SIM905
 )
-_LARGEST_THAT_ROUNDS_TO_ZERO = 2.0**-25
 _BY_HAND = "compute this in float32, or use an epsilon that float16 holds, such as 1e-4."
 
 
@@ -22,7 +22,7 @@ def cause_of(step: Step, output: Tensor) -> Cause | None:
     for value in step.args:
         if isinstance(value, Tensor) and not value.dim() and value.dtype in (torch.float32, torch.float64):
             value = value.item()
-        if type(value) is float and 0 < abs(value) <= _LARGEST_THAT_ROUNDS_TO_ZERO and not output.all():
+        if type(value) is float and 0 < abs(value) <= casting.LARGEST_THAT_IS_ZERO_IN_FLOAT16 and not output.all():
             message = f"the constant of {step.operator.name} is 0 in float16, and a NaN or an inf followed from that."
             return Cause(
                 Finding("zero_constant", step.operator.name, output.dtype, message, _BY_HAND, f"It is {value:g}.")

@@ -30,7 +30,7 @@ def guarded(patch: str, function: Function, *args: Any) -> Any:
         return FAILED
 
 
-def refuse_if_strict(patch: str, what: events.Repair | events.Concern) -> None:
+def _refuse_if_strict(patch: str, what: events.Repair | events.Concern) -> None:
     if is_strict():
         refuse(events.Fault(patch, callsites.innermost(), what))
 
@@ -45,10 +45,12 @@ def refuse(fault: events.Fault) -> NoReturn:
 
 def announce(patch: str, repair: events.Repair, site: callsites.CallSite | None = None) -> None:
     """For a repair that shows only after its call has returned. Any other goes into its rule's plan."""
-    refuse_if_strict(patch, repair)
+    _refuse_if_strict(patch, repair)
     events.publish(events.Fault(patch, site or callsites.innermost(), repair))
 
 
-def warn_of(patch: str, concern: events.Concern) -> None:
-    """For a fault that raises nothing and is not repaired."""
+def warn_of(patch: str, concern: events.Concern, may_be_meant: bool = False) -> None:
+    """For a fault that raises nothing and is not repaired. Strict mode refuses it, unless it may be meant."""
+    if not may_be_meant:
+        _refuse_if_strict(patch, concern)
     events.publish(events.Fault(patch, callsites.innermost(), concern))

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import inspect
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 import wrapt
@@ -41,6 +42,13 @@ def after_step(decide: Decide, when: Function) -> list[AddRule]:
 def closure_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     closure = args[1] if len(args) > 1 else kwargs.get("closure")
     return closure if callable(closure) else None
+
+
+def saved_states(optimizer: Any, checkpoint: dict[str, Any]) -> Iterator[tuple[Any, dict[str, Any]]]:
+    """Each weight with its state in the checkpoint, which knows weights only by their numbers."""
+    weights = (weight for group in optimizer.param_groups for weight in group["params"])
+    numbers = (number for group in checkpoint.get("param_groups", ()) for number in group["params"])
+    return ((weight, checkpoint["state"][n]) for weight, n in zip(weights, numbers) if n in checkpoint["state"])
 
 
 def stock_class_of(optimizer: Any, through_subclasses: bool = False) -> type | None:

@@ -21,6 +21,8 @@ INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 IDS = (*INTEGERS, *(getattr(torch, name) for name in ("uint16", "uint32") if hasattr(torch, name)))
 """Token files are stored in these too, although torch has few kernels for them."""
 
+LARGEST_THAT_IS_ZERO_IN_FLOAT16 = 2.0**-25
+
 _METHODS = dict(zip(FLOATS, ["half", "bfloat16", "float", "double"]))
 
 TOO_LARGE = "the cast would turn finite values into inf."

@@ -9,9 +9,8 @@ from torch import Tensor
 
 from dtype_autofix.intercept import optimizers
 from dtype_autofix.intercept.calls import Call
-from dtype_autofix.numerics import values
+from dtype_autofix.numerics import casting, values
 
-_LARGEST_THAT_ROUNDS_TO_ZERO = 2.0**-25
 _SECOND_MOMENTS = ("max_exp_avg_sq", "exp_avg_sq", "exp_inf", "square_avg", "sum")
 
 
@@ -22,7 +21,7 @@ def is_at_risk(optimizer: Any) -> bool:
 
 def _is_at_risk(group: dict[str, Any]) -> bool:
     eps = group.get("eps")
-    if isinstance(eps, (int, float)) and eps <= _LARGEST_THAT_ROUNDS_TO_ZERO:
+    if isinstance(eps, (int, float)) and eps <= casting.LARGEST_THAT_IS_ZERO_IN_FLOAT16:
         for weight in group["params"]:
             if weight.dtype is torch.float16 and weight.requires_grad:
                 return True

@@ -35,11 +35,9 @@ def unrounded(optimizer: Any, weight: nn.Parameter, name: str, moment: Tensor) -
 
 def _keep(call: Call) -> None:
     optimizer, saved = call.get("self"), call.get("state_dict")
-    weights = (weight for group in optimizer.param_groups for weight in group["params"])
-    numbers = (number for group in saved.get("param_groups", ()) for number in group["params"])
     _loaded[optimizer] = {
-        weight: _float32_moments(saved["state"].get(number, {}), weight)
-        for weight, number in zip(weights, numbers)
+        weight: _float32_moments(state, weight)
+        for weight, state in optimizers.saved_states(optimizer, saved)
         if weight.dtype is torch.float16
     }
 

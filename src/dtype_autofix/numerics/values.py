@@ -32,9 +32,15 @@ def read(tensor: Tensor) -> Any:
 @contextlib.contextmanager
 def unobserved() -> Iterator[None]:
     """Hides a look at a healthy program's values from the modes and tracers that the program may have entered."""
-    guard = torch._C._DisableTorchDispatch()  # In torch 2.0 it acts for as long as it lives.
+    with torch._C.DisableTorchFunction(), _under(torch._C._DisableTorchDispatch):
+        yield
+
+
+@contextlib.contextmanager
+def _under(kind: type) -> Iterator[None]:
+    guard = kind()  # In torch 2.0 it is no context manager, and acts for as long as it lives.
     try:
-        with torch._C.DisableTorchFunction(), guard if hasattr(guard, "__enter__") else contextlib.nullcontext():
+        with guard if hasattr(guard, "__enter__") else contextlib.nullcontext():
             yield
     finally:
         del guard
@@ -66,8 +72,7 @@ def require(condition: Tensor, value: Tensor, otherwise: str) -> Tensor:
 def _holds_for_the_whole_batch(condition: Tensor) -> bool:
     while torch._C._functorch.is_functorch_wrapped_tensor(condition):
         condition = torch._C._functorch.get_unwrapped(condition)
-    guard = torch._C._DisableFuncTorch()  # In torch 2.0 it acts for as long as it lives.
-    with guard if hasattr(guard, "__enter__") else contextlib.nullcontext():
+    with _under(torch._C._DisableFuncTorch):
         return bool(condition.all())
 
 

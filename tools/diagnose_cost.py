@@ -1,0 +1,95 @@
+"""Times a training step of a 135M model under diagnose, beside the two tools that it replaces.
+
+The contenders take turns in one process, so that the machine's noise cancels. It fails where diagnose is over its bar.
+"""
+
+import argparse
+import contextlib
+import copy
+import gc
+import os
+import statistics
+import subprocess
+import sys
+import time
+import tracemalloc
+import warnings
+
+from dtype_autofix.core.settings import FINDINGS_VARIABLE
+
+BAR, ROUNDS = 2.0, 7
+PRECISIONS = ("float32", "bfloat16", "autocast")
+
+
+@contextlib.contextmanager
+def watched():
+    from dtype_autofix.diagnose import mode
+
+    leave = mode.enter()
+    yield
+    leave()
+
+
+def times(precision, tokens):
+    import torch
+    from transformers.debug_utils import DebugUnderflowOverflow
+
+    import workloads
+
+    model = workloads.llama("135m").to(torch.bfloat16 if precision == "bfloat16" else torch.float32)
+    DebugUnderflowOverflow(hooked := copy.deepcopy(model))
+    step, hooked_step = (workloads.train(each, precision == "autocast", tokens) for each in (model, hooked))
+    contenders = {
+        "plain": (step, contextlib.nullcontext),
+        "diagnose": (step, watched),
+        "DebugUnderflowOverflow": (hooked_step, contextlib.nullcontext),
+        "detect_anomaly": (step, torch.autograd.detect_anomaly),
+    }
+    seconds = {name: [] for name in contenders}
+    for _ in range(1 + ROUNDS):
+        for name, (run, context) in contenders.items():
+            with context():
+                start = time.perf_counter()
+                run()
+                seconds[name].append(time.perf_counter() - start)
+    plain = seconds.pop("plain")[1:]
+    ratios = {name: statistics.median(a / b for a, b in zip(each[1:], plain)) for name, each in seconds.items()}
+    print(f"{precision}: {statistics.median(plain):.2f} s", *(f"{k} {v:.2f}" for k, v in ratios.items()), sep=", ")
+    return ratios["diagnose"] <= BAR
+
+
+def memory():
+    import workloads
+
+    step, heaps = workloads.train(workloads.llama("toy"), is_mixed=True), []
+    tracemalloc.start()
+    with watched():
+        for stretch in range(1, 4):
+            for _ in range(100):
+                step()
+            gc.collect()
+            heaps.append(tracemalloc.get_traced_memory()[0])
+            print(f"after {stretch}00 steps of a toy: Python heap +{heaps[-1] / 2**20:.2f} MiB")
+    return heaps[2] - heaps[1] < 2**19
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"of {', '.join(PRECISIONS)}, memory; default: all")
+    parser.add_argument("--tokens", type=int, default=128)
+    options = parser.parse_args()
+    if unknown := set(options.names) - {*PRECISIONS, "memory"}:
+        parser.error(f"no benchmark is called {', '.join(unknown)}")
+    if FINDINGS_VARIABLE not in os.environ:
+        command = [sys.executable, "-m", "dtype_autofix", "diagnose", "--", sys.executable, "-u", *sys.argv]
+        sys.exit(subprocess.call(command, env={**os.environ, "OMP_NUM_THREADS": "1"}))
+
+    import torch  # noqa: F401 (importing it starts the watch)
+
+    from dtype_autofix.diagnose import mode
+
+    mode.leave()
+    warnings.simplefilter("ignore")
+    names = options.names or [*PRECISIONS, "memory"]
+    if over := [name for name in names if not (memory() if name == "memory" else times(name, options.tokens))]:
+        sys.exit(f"over the bar: {', '.join(over)}")

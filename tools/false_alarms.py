@@ -1,0 +1,85 @@
+"""Runs healthy inference and training under diagnose, on the architectures of compare.py, and lists what it finds."""
+
+import argparse
+import contextlib
+import io
+import os
+import subprocess
+import sys
+import warnings
+from collections import Counter
+
+from dtype_autofix.core.settings import FINDINGS_VARIABLE
+
+PRECISIONS, STEPS = ("bfloat16", "float16 autocast"), 2
+
+
+def infer_and_train(model, inputs, precision):
+    import torch
+
+    import subjects
+
+    is_mixed = precision == "float16 autocast"
+    with torch.no_grad(), torch.autocast("cpu", torch.float16, enabled=is_mixed):
+        model.eval()(**inputs)
+    optimizer = torch.optim.AdamW(model.train().parameters(), lr=1e-3)
+    scaler = torch.amp.GradScaler("cpu", enabled=is_mixed)
+    for _ in range(STEPS):
+        with torch.autocast("cpu", torch.float16, enabled=is_mixed):
+            output = model(**inputs)
+        results = subjects.tensors_in(dict(output) if isinstance(output, dict) else output)
+        first = next(each for each in results if each.requires_grad)
+        scaler.scale(first.float().square().mean() if first.dim() else first).backward()
+        scaler.unscale_(optimizer)
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+
+
+def findings_of(name, precision, sizes):
+    """None if the architecture does not run in this precision."""
+    import torch
+
+    import subjects
+    from dtype_autofix.diagnose import causes, findings
+
+    torch.manual_seed(0)
+    findings.forget()  # Every architecture is called from the same line, which would be told of only once.
+    with contextlib.redirect_stderr(io.StringIO()) as said:
+        try:
+            infer_and_train(*subjects.toy_model(name, precision, sizes), precision)
+        except Exception:
+            return None
+        finally:
+            causes.tell_all()
+    lines = (line.split(" ", 2) for line in said.getvalue().splitlines() if line.startswith("dtype-autofix: "))
+    return [f"{kind} {rest}" for _, kind, rest in lines if not kind.startswith(("torch_", "dtype_origin"))]
+
+
+def check(only):
+    import subjects
+
+    warnings.simplefilter("ignore")
+    tally = Counter()
+    for name in sorted(name.removeprefix("model/") for name in subjects.models()):
+        if (only and name not in only) or not (sizes := subjects.toy_sizes(name)):
+            continue
+        tally["architectures"] += 1
+        for precision in PRECISIONS:
+            found = findings_of(name, precision, sizes)
+            tally["runs that raise" if found is None else "runs with findings" if found else "clean runs"] += 1
+            for line in found or ():
+                print(f"{name}, {precision}: {line}", flush=True)
+    print(", ".join(f"{count} {what}" for what, count in sorted(tally.items())))
+    return int(bool(tally["runs with findings"] or not tally["clean runs"]))
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("only", nargs="*", metavar="ARCHITECTURE", help="such as llama; default: all")
+    only = parser.parse_args().only
+    if FINDINGS_VARIABLE in os.environ:
+        sys.exit(check(only))
+    command = [sys.executable, "-m", "dtype_autofix", "diagnose", "--", sys.executable, *sys.argv]
+    sys.exit(subprocess.call(command, env={**os.environ, "OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1"}))
