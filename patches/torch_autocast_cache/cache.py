@@ -33,11 +33,12 @@ class _FirstOperand(TorchDispatchMode):
 
 def holds_a_stale_cast_of(weight: Tensor) -> bool:
     """A product begins by casting its operand, unless the cache has a cast, which the product then gets instead."""
-    if not casting.is_plain(weight) or weight.dtype is not torch.float32 or not weight.requires_grad:
+    if not casting.is_plain(weight) or weight.dtype is not torch.float32:
         return False
     mode = _FirstOperand()
     try:
-        with torch._C.DisableTorchFunction(), mode:
+        # With gradients on, the product would save its operands, and a checkpoint would count them.
+        with torch._C.DisableTorchFunction(), torch.no_grad(), mode:
             torch.ops.aten.mm.default(weight, weight)
     except _Stopped:
         pass

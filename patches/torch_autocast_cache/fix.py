@@ -28,6 +28,8 @@ _OPERATORS = """
 _REPAIR = Repair("autocast's casts of the weights, which were made before the optimizer's step", "stale", "fresh")
 _stepped: set[int] = set()
 """The ids of the weights that have been stepped since the cache was last cleared."""
+_was_cleared_without_gradients = False
+"""Older releases then refill the cache with casts that have no graph, so it has to be cleared once more."""
 
 
 def changes(module: ModuleType) -> list[Change]:
@@ -43,22 +45,39 @@ def _remember_weights(call: Call) -> None:
 def _watch_operators() -> None:
     """A program that never steps inside autocast does not pay for these rules."""
     for change in (
-        *before(torch, spellings(torch, _OPERATORS), _clear_if_stale, when=_has_a_stepped_weight),
-        *before(torch, {"clear_autocast_cache": ""}, lambda call: _stepped.clear()),
+        *before(torch, spellings(torch, _OPERATORS), _clear_if_stale, when=_may_be_stale),
+        *before(torch, {"clear_autocast_cache": ""}, lambda call: _forget()),
     ):
         change.apply(PATCH.id)
 
 
-def _has_a_stepped_weight(*args: Any, **kwargs: Any) -> bool:
+def _forget() -> None:
+    global _was_cleared_without_gradients
+    _stepped.clear()
+    _was_cleared_without_gradients = False
+
+
+def _clear() -> None:
+    global _was_cleared_without_gradients
+    torch.clear_autocast_cache()
+    _was_cleared_without_gradients = not torch.is_grad_enabled()
+
+
+def _may_be_stale(*args: Any, **kwargs: Any) -> bool:
+    if _was_cleared_without_gradients and torch.is_grad_enabled():
+        return True
     return bool(_stepped) and not _stepped.isdisjoint(map(id, tensors_in([*args, *kwargs.values()])))
 
 
 def _clear_if_stale(call: Call) -> Plan | None:
     if call.tracer == "graph" or not torch.is_autocast_cache_enabled():
         return None
+    if _was_cleared_without_gradients and torch.is_grad_enabled():
+        return Plan(commit=_clear)
     for weight in tensors_in([*call.args, *call.kwargs.values()]):
-        if id(weight) in _stepped and tracing.autocast_dtype(weight.device.type):
+        if id(weight) in _stepped and weight.requires_grad and tracing.autocast_dtype(weight.device.type):
             if cache.holds_a_stale_cast_of(weight):
-                return Plan([_REPAIR], commit=torch.clear_autocast_cache)
-            _stepped.discard(id(weight))
+                return Plan([_REPAIR], commit=_clear)
+            if not torch.is_inference_mode_enabled():  # Like a frozen weight, that may have bypassed a stale cast.
+                _stepped.discard(id(weight))
     return None

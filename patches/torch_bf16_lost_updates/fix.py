@@ -69,7 +69,11 @@ def _take_sample(call: Call) -> None:
 
 def _rounds_its_updates(optimizer: Any) -> bool:
     """Other optimizers may keep float32 weights, carry the remainder over, or round at random."""
-    return optimizers.stock_class_of(optimizer) is not None or type(optimizer).__module__.startswith("bitsandbytes.")
+    if optimizers.stock_class_of(optimizer) is None:
+        return type(optimizer).__module__.startswith("bitsandbytes.")
+    # A stock optimizer's state is float32 only if it has been given master weights.
+    state: Any = next((state for weight, state in optimizer.state.items() if weight.dtype is torch.bfloat16), {})
+    return not any(torch.is_tensor(each) and each.dim() and each.dtype is torch.float32 for each in state.values())
 
 
 def _is_readable(rate: Any) -> bool:
@@ -77,8 +81,9 @@ def _is_readable(rate: Any) -> bool:
 
 
 def _scheduled_peak(group: dict[str, Any]) -> float:
-    """torch's schedulers leave these in the group."""
-    return float(group.get("max_lr", group.get("initial_lr", 0.0)))
+    """torch's schedulers leave these in the group. 0 if there is none."""
+    peak = float(group.get("max_lr", group.get("initial_lr", 0.0)))
+    return 0.0 if peak >= 1 and "betas" in group else peak  # For Adam that is no rate, but a factor, as in Noam's.
 
 
 def _judge_sample(call: Call) -> None:

@@ -24,14 +24,17 @@ _announced: weakref.WeakSet[Any] = weakref.WeakSet()
 
 def changes(module: ModuleType) -> list[Change]:
     return [
-        *after(torch.optim.Optimizer, "_patch_step_function", _wrap_step),
+        *before(torch.optim.Optimizer, "_patch_step_function", _wrap_step),
         *after(torch.optim.Optimizer, "load_state_dict", _undo_rounding),
     ]
 
 
 def _wrap_step(call: Call) -> None:
-    """torch's hooks would not do, because nothing runs them after a step that raises."""
-    if optimizers.stock_class_of(optimizer := call.get("self")):
+    """Inside torch's wrapper for hooks, so that the program's hooks see the real weights.
+
+    Hooks of our own would not do, because nothing runs them after a step that raises.
+    """
+    if optimizers.stock_class_of(optimizer := call.get("self")) and not hasattr(type(optimizer).step, "hooked"):
         for change in before(type(optimizer), "step", _step_the_copies, when=_has_bfloat16_weights):
             change.apply(PATCH.id)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import numbers
 from types import ModuleType
 from typing import Any
 
@@ -19,7 +20,8 @@ from dtype_autofix.numerics import casting, values
 _FILLS = {
     **spellings(torch, "masked_fill", "input mask value"),
     **spellings(torch, "index_fill scatter", "input dim index value"),
-    **spellings(torch, "fill", "input value"),
+    **spellings(torch, "fill fill_diagonal", "input value"),
+    **spellings(torch, "threshold", "input threshold value"),
     **spellings(torch, "clamp clip clamp_min", "input min"),
     "Tensor.__setitem__": "input indices value",
     "Tensor.new_full": "input size fill_value",
@@ -53,12 +55,12 @@ def _saturate_branch(call: Call) -> Plan | None:
 
 
 def _saturate(call: Call, name: str, dtype: Any) -> Plan | None:
-    value = call.get(name)
+    value: Any = call.get(name)
     if casting.is_plain(value) and value.dim() == 0 and not value.requires_grad:
         value = values.read(value)
-    if dtype not in casting.HALVES or not isinstance(value, (int, float)) or not math.isfinite(value):
+    if dtype not in casting.HALVES or not isinstance(value, numbers.Real) or not math.isfinite(value):
         return None
-    limits = torch.finfo(dtype)
+    limits, value = torch.finfo(dtype), float(value)
     if value > limits.max:
         raise Decline("the value is positive, so it may be a quantity and not a way to hide a score.")
     if value >= limits.min:
@@ -66,7 +68,7 @@ def _saturate(call: Call, name: str, dtype: Any) -> Plan | None:
     # Not -inf, which makes NaN of a row that is all padding.
     by_hand = f"write torch.finfo({dtype}).min as the fill value."
     repair = Repair("a fill value below the range, now the minimum", "float", dtype, True, by_hand=by_hand)
-    if not isinstance(call.get(name), (int, float)):
+    if not isinstance(call.get(name), numbers.Real):
         return Plan([repair], call=call.replace({name: limits.min}))
     return Plan([repair], mend={name: functools.partial(_minimum_for, limits.min)})
 

@@ -24,9 +24,10 @@ _RUNNING_STATISTICS = {"batch_norm": (3, 4), "instance_norm": (3, 4)}
 
 
 def changes(module: ModuleType) -> Iterator[Change]:
+    added = [names for release, names in tables.COME_BACK_FROM.items() if release <= tracing.RELEASE]
     for always, by_release, decide in (
         (tables.STAY_FLOAT32, tables.STAY_FLOAT32_BEFORE, _widen),
-        (tables.COME_BACK, tables.COME_BACK_BEFORE, _widen_and_cast_back),
+        (" ".join([tables.COME_BACK, *added]), tables.COME_BACK_BEFORE, _widen_and_cast_back),
     ):
         names = " ".join([always, *(names for release, names in by_release.items() if release > tracing.RELEASE)])
         yield from on_refusal(torch, spellings(torch, names), decide, spares_fallbacks=True, is_last_resort=True)

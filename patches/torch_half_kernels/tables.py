@@ -23,6 +23,7 @@ STAY_FLOAT32 = """
     special.hermite_polynomial_h special.hermite_polynomial_he special.laguerre_polynomial_l
     special.legendre_polynomial_p
 
+    _standard_gamma _sample_dirichlet binomial
     cdist pdist quantile nanquantile histc histogram histogramdd
     ctc_loss _C._nn.multi_margin_loss _C._nn.multilabel_margin_loss
 """
@@ -33,6 +34,7 @@ COME_BACK = """
     grid_sampler grid_sampler_2d grid_sampler_3d rrelu lstm
     fake_quantize_per_tensor_affine fake_quantize_per_channel_affine
 """
+COME_BACK_FROM = {(2, 13): "_C._nn._upsample_lanczos2d_aa"}
 
 DROPOUTS = "dropout feature_dropout alpha_dropout feature_alpha_dropout"
 

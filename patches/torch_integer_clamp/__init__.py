@@ -13,7 +13,7 @@ PATCH = Patch(
         shared_errors=(rf"result type \w{{1,60}} can.t be cast to the desired output type {INTEGER}",),
         raised_in=r"clamp | clip_",
         meaning="integers were clamped in place by a float bound, and the result would be float.",
-        by_hand="pass the bound as int(bound) or bound.long().",
+        by_hand="pass the bound as int(bound) or bound.long(), and None in place of inf.",
         left_alone="a bound with a fraction could be rounded either way.",
     ),
 )

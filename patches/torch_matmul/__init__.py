@@ -19,7 +19,7 @@ PATCH = Patch(
         shared_errors=(FLOATS_DIFFER["any"], FLOATS_DIFFER["addmm"], FLOATS_DIFFER["old addmm"]),
         raised_in=r"@ | matmul | einsum | mm \( | mv \( | dot | inner",
         meaning=("a matrix product got two float dtypes, and torch does not promote them as it does for + and *."),
-        by_hand="cast the narrower operand up, as in a.float() @ b.",
+        by_hand="cast the narrower operand up, as in a.float() @ b, or a.double() @ b beside float64.",
         left_alone="float16 with bfloat16 has no wider one, and a narrower out= may be the wrong one.",
         keywords="matmul bmm mm einsum dot product",
     ),

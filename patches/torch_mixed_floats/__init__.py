@@ -19,7 +19,7 @@ PATCH = Patch(
         shared_errors=(FLOATS_DIFFER["any"],),
         raised_in=r"grid_sample | cdist | lerp | solve",
         meaning="an operator got two float dtypes, and needs one.",
-        by_hand="cast the narrower operand up with .float(). Keep a moving average in float32.",
+        by_hand="cast the narrower operand up with .float() or .double(). Keep a moving average in the wider dtype.",
         left_alone="float16 with bfloat16 has no wider one, and an average in a narrower dtype would not move.",
         keywords="lerp grid sample solve allclose ema average",
     ),

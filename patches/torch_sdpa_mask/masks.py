@@ -46,7 +46,8 @@ def _ones_attend(lowest: Any, highest: Any) -> Any:
 
 
 def _is_additive(lowest: Any, highest: Any) -> Any:
-    return (highest <= 0) & ((lowest < -2) | ((lowest == -2) & (highest == 0)))
+    """~mask is -1 and -2. Its multiples, and sums of two such masks, keep that ratio."""
+    return (highest <= 0) & (lowest != 2 * highest) & ((lowest < -2) | ((lowest == -2) & (highest == 0)))
 
 
 def _from_integers(reading: str | None, dtype: torch.dtype, mask: Tensor) -> Tensor:

@@ -48,6 +48,7 @@ def test_a_process_without_a_fault_prints_nothing(sandbox):
         "logging.basicConfig(); logging.root.handlers[0].setLevel('ERROR')",
         "logging.root.addHandler(logging.NullHandler())",
         "logging.config.dictConfig({'version': 1})",
+        "logging.basicConfig(); logging.root.handlers[0].addFilter(logging.Filter('myapp'))",
         "logging.lastResort = None",
     ],
 )

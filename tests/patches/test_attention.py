@@ -48,9 +48,10 @@ def test_a_learned_bias_keeps_its_gradient(notices):
     assert torch.equal(got, want) and "loses precision" in notices[0]
 
 
-@pytest.mark.parametrize(
-    "mask", [KEEP.long() * 0, KEEP.long() * 2, KEEP.long() * 2 - 1, ~KEEP.long(), KEEP.long() - 1, ~(KEEP.long() * 0)]
-)
+ONES = KEEP.long()
+
+
+@pytest.mark.parametrize("mask", [ONES * 0, ONES * 2, ONES * 2 - 1, ~ONES, ONES - 1, ~(ONES * 0), ~ONES * 10000])
 def test_a_doubtful_integer_mask_keeps_its_error(mask, notices):
     with refused(TORCH_DTYPE_ERROR, "neither 0 and 1"):
         attend(*operands(), mask)

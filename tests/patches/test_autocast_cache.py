@@ -3,6 +3,7 @@ import contextlib
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from helpers import needs, passes, run_code
 
@@ -91,6 +92,31 @@ def test_a_forward_after_the_last_step_sees_the_new_weights(notices):
     with autocast():
         same(got, model(x))
     assert len(notices) == 1
+
+
+@contextlib.contextmanager
+def frozen(model):
+    model.requires_grad_(False)
+    yield
+    model.requires_grad_(True)
+
+
+@pytest.mark.parametrize("validating", [lambda _: torch.no_grad(), lambda _: torch.inference_mode(), frozen])
+@pytest.mark.parametrize("forward", [nn.Module.__call__, lambda model, x: checkpoint(model, x, use_reentrant=False)])
+def test_a_loop_that_validates_after_each_step(validating, forward, notices):
+    def run(**options):
+        torch.manual_seed(0)
+        model, x = nn.Sequential(nn.Linear(4, 4), nn.ReLU(), nn.Linear(4, 4)), torch.randn(4, 4)
+        optimizer, scores = torch.optim.SGD(model.parameters(), 0.1), []
+        with autocast(**options):
+            for _ in range(4):
+                forward(model, x).float().square().mean().backward()
+                optimizer.step(), optimizer.zero_grad()
+                with validating(model):
+                    scores.append(model(x).sum().item())
+        return scores
+
+    assert run() == run(cache_enabled=False) and notices
 
 
 @needs("torch", ">=2.3")

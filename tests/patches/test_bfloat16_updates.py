@@ -61,6 +61,15 @@ def test_the_verdict_goes_by_the_peak_rate(kind, rate, schedule, warnings, notic
     assert len(notices) == warnings and torch.equal(state, torch.get_rng_state())
 
 
+def test_a_schedule_that_gives_the_rate_itself(notices):
+    weight = nn.Parameter(torch.ones(64).bfloat16())
+    optimizer, weight.grad = optim.AdamW([weight], lr=1.0), torch.ones_like(weight)
+    scheduler = optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1e-5 * min(step / 4, 1))
+    for _ in range(20):
+        optimizer.step(), scheduler.step()
+    assert len(notices) == 1 and "100%" in notices[0]
+
+
 def test_the_share_is_the_one_that_is_really_lost(notices):
     torch.manual_seed(0)
     weight = nn.Parameter(torch.randn(300, 300).bfloat16() / 50)

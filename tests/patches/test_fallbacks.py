@@ -18,11 +18,15 @@ OWN_FALLBACKS = [
     "try:\n  return numpy.asarray(a)\nexcept TypeError:\n  pass",
     "try:\n  return torch.nn.functional.linear(a, b)\nexcept RuntimeError:\n  pass",
     "try:\n  return torch.cdist(a, a)\nexcept RuntimeError as e:\n  if 'BFloat16' not in str(e):\n    raise",
+    "try:\n  return a @ b\nexcept RuntimeError:\n  for _ in 'ab':\n    return None\n  raise",
+    "try:\n  return a @ b\nexcept RuntimeError:\n  if 'cpu' not in str(a.device):\n    raise",
     "with contextlib.suppress(TypeError):\n  return a.numpy()",
     "with pytest.raises(RuntimeError):\n  return a @ b",
     "with unittest.TestCase().assertRaisesRegex(RuntimeError, 'a'):\n  return a @ b",
 ]
 NO_FALLBACKS = [
+    "import queue\ntry:\n  return a @ b\nexcept queue.Empty:\n  pass",
+    "try:\n  return a @ b\nexcept RuntimeError as e:\n  text = str(e)\n  if 'cudnn' not in text:\n    raise",
     "try:\n  return a @ b\nexcept KeyError:\n  pass",
     "try:\n  return a @ b\nfinally:\n  pass",
     "try:\n  return a @ b\nexcept torch.cuda.OutOfMemoryError:\n  pass",

@@ -52,6 +52,7 @@ def test_a_resumed_run_keeps_moments_that_float16_cannot_hold():
     state["state"][0]["exp_avg_sq"].fill_(1e-10)
     model, optimizer = build(torch.float16)
     optimizer.load_state_dict(state)
+    optimizer.load_state_dict(optimizer.state_dict())  # As accelerate's `prepare` does.
     scaler = torch.amp.GradScaler("cpu", init_scale=64.0)
     scaler.scale(model(X.half()).float().mean()).backward()
     scaler.unscale_(optimizer)

@@ -40,6 +40,15 @@ def test_an_argument_that_other_layers_need_is_not_blamed(notices):
     assert torch.equal(model(HALVES), want) and len(notices) == 1 and "of Sequential.1," in notices[0]
 
 
+def test_an_argument_that_merely_has_the_dtype_is_not_blamed(notices):
+    class Timed(nn.Linear):
+        def forward(self, timestep):
+            return F.linear(timestep.float() * FLOATS, self.weight)
+
+    Timed(2, 2).bfloat16()(torch.tensor([999.0]))
+    assert fix_in(notices) == "write F.linear((timestep.float() * FLOATS).to(torch.bfloat16), self.weight)."
+
+
 def test_the_weights_of_a_loss(notices):
     criterion = nn.CrossEntropyLoss(torch.ones(2).double())
     criterion(FLOATS, IDS)

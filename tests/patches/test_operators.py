@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from helpers import ROOT, needs, passes, refused, run, run_code
+from helpers import ROOT, needs, passes, refused, run, run_code, toy_llama
 
 WIDE = torch.linspace(-1, 1, 9).view(3, 3)
 NARROW, INDEX, MASK = WIDE.bfloat16(), torch.tensor([2, 0, 1]), WIDE > 0
@@ -128,6 +128,10 @@ class TestMasks:
 
 
 class TestFill:
+    @pytest.mark.parametrize("value", [-1e9, np.finfo(np.float32).min])
+    def test_a_diagonal(self, value):
+        same(torch.ones(2, 2).half().fill_diagonal_(value), torch.ones(2, 2).half().fill_diagonal_(-65504))
+
     FILLS = (
         lambda x, value: x.masked_fill(MASK, value),
         lambda x, value: x.masked_fill_(MASK.long(), value=value),
@@ -187,6 +191,14 @@ class TestAverages:
 
 
 class TestHalfKernels:
+    @pytest.mark.parametrize("kind", [torch.distributions.Beta, torch.distributions.Gamma])
+    def test_sampling(self, kind):
+        def draw(shapes):
+            torch.manual_seed(0)
+            return kind(shapes, shapes).sample()
+
+        same(draw(torch.ones(4).bfloat16()), draw(torch.ones(4)))
+
     @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
     @pytest.mark.parametrize(
         ("operator", "comes_back"),
@@ -240,6 +252,8 @@ class TestIds:
             lambda ids, table: F.embedding_bag(ids[0], table, torch.zeros(1, dtype=ids.dtype)),
             lambda ids, table: F.one_hot(ids),
             lambda ids, table: table.gather(0, ids[:, :3]),
+            lambda ids, table: torch.zeros(5, 100).scatter_(1, ids, 1.0),
+            lambda ids, table: table.index_add(0, ids[0], table[:90]),
             lambda ids, table: F.cross_entropy(table.T[None].expand(5, 3, 100).mT, ids[:, :3]),
         ],
     )
@@ -247,6 +261,11 @@ class TestIds:
         ids, table = torch.randint(100, (5, 90)), torch.randn(100, 3)
         same(use(ids.to(dtype), table), use(ids, table))
         assert "(exact)" in notices[0]
+
+    @pytest.mark.parametrize("dtype", UNSIGNED)
+    def test_a_language_model_with_its_ids_as_labels(self, dtype):
+        model, ids = toy_llama(), torch.randint(64, (2, 8))
+        same(model(ids.to(dtype), labels=ids.to(dtype)).loss, model(ids, labels=ids).loss)
 
     @needs("torch", ">=2.3")
     def test_labels_that_were_padded_with_minus_100(self):
@@ -257,6 +276,9 @@ class TestIds:
 
 
 class TestClamp:
+    def test_a_bound_from_numpy(self):
+        assert torch.arange(4).clamp_(0, np.float32(2)).tolist() == [0, 1, 2, 2]
+
     @pytest.mark.parametrize("bound", [19.0, torch.tensor(19.0), torch.tensor([19.0, 19, 19]).bfloat16()])
     def test_a_whole_number(self, bound):
         cells = torch.tensor([3, 20, -1])

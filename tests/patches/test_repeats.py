@@ -61,6 +61,19 @@ def test_autocast_keeps_its_own_work(forward):
     assert fired() == before
 
 
+@pytest.mark.parametrize(
+    ("call", "accepted", "refused"),
+    [
+        (lambda order: torch.linalg.norm(X.bfloat16(), order), 1, 2),
+        (lambda n: torch.cdist(*[X.new_ones(n, 2).bfloat16()] * 2), 32, 8),
+    ],
+)
+def test_a_call_that_torch_accepts_is_not_repaired_after_one_that_it_refused(call, accepted, refused):
+    with torch.no_grad():
+        first, second, third = (call(each) for each in (accepted, refused, accepted))
+    assert second.dtype is torch.float32 and third.dtype is first.dtype
+
+
 def test_a_mode_sees_the_call_as_it_was_written(forward):
     class Answer(TorchFunctionMode):
         def __torch_function__(self, func, types, args=(), kwargs=None):

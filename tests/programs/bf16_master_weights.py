@@ -77,3 +77,11 @@ optimizer.step()
 with pytest.raises(ZeroDivisionError):
     optimizer.step(lambda: 1 / 0)
 assert weight.tolist() == [5, 5] and optimizer.param_groups[0]["params"][0] is weight
+
+# The program's hooks work on the real weights and gradients.
+weight = nn.Parameter(torch.ones(2).bfloat16())
+optimizer, weight.grad = optim.SGD([weight], lr=1), torch.ones_like(weight)
+optimizer.register_step_pre_hook(lambda *_: weight.grad.__setitem__(0, 0.25))
+optimizer.register_step_post_hook(lambda *_: weight.data.clamp_(min=0.5))
+optimizer.step()
+assert weight.tolist() == [0.75, 0.5]

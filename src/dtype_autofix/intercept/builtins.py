@@ -142,7 +142,7 @@ class Builtin(targets.Target):
 
     def _add_shortcut(self, call: Call, rule: Rule, plan: Plan) -> None:
         if plan.mend:
-            self._shortcuts = self._shortcuts or Shortcuts()
+            self._shortcuts = self._shortcuts or Shortcuts(by_sizes=any(each.is_last_resort for each in self.rules))
             self.alert()
             self._shortcuts.add(self.wrapper.__code__, call, rule, plan)
 

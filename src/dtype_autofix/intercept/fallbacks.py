@@ -6,8 +6,8 @@ import ast
 import dis
 import re
 from collections.abc import Iterator, Sequence
-from types import CodeType, FrameType
-from typing import Any
+from types import CodeType, FrameType, ModuleType
+from typing import Any, NamedTuple
 
 from dtype_autofix.core import registry, source
 from dtype_autofix.intercept import callers
@@ -45,7 +45,7 @@ def _expects(frame: FrameType, error: Exception) -> bool:
                 return True
             continue
         handler = next((each for each in block.handlers if _takes(each.type, frame, error)), None)
-        if handler and _ways_out(handler.body, str(error).lower()) != {"raise"}:
+        if handler and _ways_out(handler.body, _Message(str(error).lower(), _wordings_in(handler))) != {"raise"}:
             return True
     return False
 
@@ -101,10 +101,26 @@ def _value_of(name: ast.expr, frame: FrameType) -> Any:
     """Without running any of the program's code."""
     if isinstance(name, ast.Attribute):
         return vars(_value_of(name.value, frame))[name.attr]
-    return {**frame.f_builtins, **frame.f_globals}[getattr(name, "id", "")]
+    imported = {key: value for key, value in getattr(frame, "f_locals", {}).items() if type(value) is ModuleType}
+    return {**frame.f_builtins, **frame.f_globals, **imported}[getattr(name, "id", "")]
 
 
-def _ways_out(statements: Sequence[ast.stmt], message: str) -> set[str]:
+class _Message(NamedTuple):
+    text: str
+    wordings: str
+    """A regular expression for the handler's own ways of writing it."""
+
+
+def _wordings_in(handler: ast.ExceptHandler) -> str:
+    wordings = rf"(str|repr)\({handler.name}\b|\b{handler.name}\.args\b|format_exc\("
+    for node in ast.walk(handler):
+        if isinstance(node, (ast.Assign, ast.NamedExpr)) and re.search(wordings, ast.unparse(node.value)):
+            target = node.targets[0] if isinstance(node, ast.Assign) else node.target
+            wordings += rf"|\b{re.escape(ast.unparse(target))}\b"
+    return wordings
+
+
+def _ways_out(statements: Sequence[ast.stmt], message: _Message) -> set[str]:
     """How a handler can end for this error: by "raise", by a "jump" such as return, or by reaching its "end"."""
     ways = set()
     for statement in statements:
@@ -117,15 +133,22 @@ def _ways_out(statements: Sequence[ast.stmt], message: str) -> set[str]:
             truth = _truth(statement.test, message)
             branches = {True: [statement.body], False: [statement.orelse], None: [statement.body, statement.orelse]}
             inner = set().union(*(_ways_out(branch, message) for branch in branches[truth]))
-        else:
-            inner = _ways_out(statement.body, message) if isinstance(statement, ast.With) else {"end"}
+        elif isinstance(statement, ast.With):
+            inner = _ways_out(statement.body, message)
+        else:  # A loop or a `try` may return from within.
+            inner = {"end", "jump"} if _may_return(statement) else {"end"}
         ways |= inner - {"end"}
         if "end" not in inner:
             return ways
     return ways | {"end"}
 
 
-def _truth(test: ast.expr, message: str) -> bool | None:
+def _may_return(statement: ast.stmt) -> bool:
+    is_a_definition = isinstance(statement, (ast.FunctionDef, ast.AsyncFunctionDef))
+    return isinstance(statement, ast.Return) or (not is_a_definition and any(map(_may_return, _statements(statement))))
+
+
+def _truth(test: ast.expr, message: _Message) -> bool | None:
     """What a handler's test gives for this error, or None where that cannot be told."""
     if isinstance(test, ast.UnaryOp) and isinstance(test.op, ast.Not):
         inner = _truth(test.operand, message)
@@ -134,14 +157,11 @@ def _truth(test: ast.expr, message: str) -> bool | None:
         values, decisive = [_truth(each, message) for each in test.values], isinstance(test.op, ast.Or)
         return decisive if decisive in values else None if None in values else not decisive
     if isinstance(test, ast.Compare):
-        if not isinstance(test.ops[0], (ast.In, ast.NotIn)) or not isinstance(
-            text := getattr(test.left, "value", 0), str
-        ):
+        text = getattr(test.left, "value", None)
+        if not isinstance(test.ops[0], (ast.In, ast.NotIn)) or not isinstance(text, str):
             return None
-        is_about_the_error = _MEMORY.search(text) or re.search(
-            r"(str|repr)\(|\.args\b", ast.unparse(test.comparators[0])
-        )
-        return (text.lower() in message) == isinstance(test.ops[0], ast.In) if is_about_the_error else None
+        is_about_the_error = _MEMORY.search(text) or re.search(message.wordings, ast.unparse(test.comparators[0]))
+        return (text.lower() in message.text) == isinstance(test.ops[0], ast.In) if is_about_the_error else None
     return False if _MEMORY.search(ast.unparse(test)) else None
 
 

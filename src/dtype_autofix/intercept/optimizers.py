@@ -62,7 +62,7 @@ def stock_class_of(optimizer: Any, through_subclasses: bool = False) -> type | N
             continue
         if is_stock:
             return kind
-        if not (through_subclasses and "super" in step.__code__.co_names):
+        if not (through_subclasses and "step" in step.__code__.co_names):
             break
     return None
 

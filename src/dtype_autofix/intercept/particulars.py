@@ -122,7 +122,9 @@ def _came_in_as(cast: Cast, name: str, value: Any, module: Any, is_the_layer: bo
     is_the_operand = any(_base_of(each) is _base_of(cast.tensor) for each in tensors)
     if not tensors or (is_the_operand and is_the_layer):
         return bool(tensors)
-    is_an_activation = not any(word in name for word in _NOT_ACTIVATIONS)
+    # An argument of another size, such as a timestep, has been through code that may have made the dtype anew.
+    is_of_its_size = any(each.numel() == cast.tensor.numel() for each in tensors)
+    is_an_activation = is_of_its_size and not any(word in name for word in _NOT_ACTIVATIONS)
     if cast.name == "target" or "mask" in cast.name:  # Models shift their labels and reshape their masks.
         return is_the_operand or ("label" in name if cast.name == "target" else "mask" in name)
     if not cast.tensor.is_floating_point():

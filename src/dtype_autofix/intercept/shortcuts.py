@@ -34,7 +34,9 @@ class _Shortcut(NamedTuple):
 class Shortcuts:
     """The repairs that one target has made, by everything that their refusal can depend on."""
 
-    def __init__(self) -> None:
+    def __init__(self, by_sizes: bool) -> None:
+        """`by_sizes` is for an operator that picks its kernel by sizes and options, and refuses only some."""
+        self._by_sizes = by_sizes
         self._known: dict[tuple[Any, ...], list[_Shortcut]] = {}
 
     def add(self, wrapper: CodeType, call: Call, rule: Rule, plan: Plan) -> None:
@@ -49,13 +51,15 @@ class Shortcuts:
             self._known.clear()
         steps = [(call.place_of(name), step) for name, step in plan.mend.items()]
         shortcut = _Shortcut(depth, user.f_code, user.f_lasti, steps, plan.finish, faults.of(plan, rule, call))
-        others = self._known.setdefault(_key(call.args, call.kwargs), [])
+        others = self._known.setdefault(_key(call.args, call.kwargs, self._by_sizes), [])
         others[:] = [shortcut, *(other for other in others if other[:3] != shortcut[:3])]
 
     def take(self, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any], wrapper_depth: int) -> Any:
         """If anything goes wrong, the call takes the long way, which knows what to do about it."""
         try:
-            for depth, code, instruction, steps, finish, repairs in self._known.get(_key(args, kwargs), ()):
+            for depth, code, instruction, steps, finish, repairs in self._known.get(
+                _key(args, kwargs, self._by_sizes), ()
+            ):
                 frame = _frame_at(wrapper_depth + depth + 1)
                 if frame is None or frame.f_code is not code or frame.f_lasti != instruction or _is_watched():
                     continue
@@ -79,16 +83,18 @@ def _frame_at(depth: int) -> Any:
         return None
 
 
-def _key(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+def _key(args: tuple[Any, ...], kwargs: dict[str, Any], by_sizes: bool) -> tuple[Any, ...]:
     key: list[Any] = [*kwargs]
     device = None
     for value in (*args, *kwargs.values()) if kwargs else args:
         key.append(type(value))
         if isinstance(value, Tensor):
-            key.append(value.dtype)
+            key += value.dtype, value.shape if by_sizes else not value.ndim  # torch promotes a scalar.
             device = device or value.device
         elif type(value) is tuple or type(value) is list:
-            key.append(_key(value, {}))  # type: ignore[arg-type]
+            key.append(_key(value, {}, by_sizes))  # type: ignore[arg-type]
+        elif by_sizes:
+            key.append(value)
     return (device, device and torch._C._is_any_autocast_enabled() and tracing.autocast_dtype(device.type), *key)
 
 

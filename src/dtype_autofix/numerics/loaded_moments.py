@@ -35,11 +35,11 @@ def unrounded(optimizer: Any, weight: nn.Parameter, name: str, moment: Tensor) -
 
 def _keep(call: Call) -> None:
     optimizer, saved = call.get("self"), call.get("state_dict")
-    _loaded[optimizer] = {
-        weight: _float32_moments(state, weight)
-        for weight, state in optimizers.saved_states(optimizer, saved)
-        if weight.dtype is torch.float16
-    }
+    # What was kept before stays: accelerate's `prepare` loads an optimizer's own, rounded state once more.
+    kept = _loaded.setdefault(optimizer, {})
+    for weight, state in optimizers.saved_states(optimizer, saved):
+        if weight.dtype is torch.float16:
+            kept.setdefault(weight, {}).update(_float32_moments(state, weight))
 
 
 def _float32_moments(state: dict[str, Any], weight: nn.Parameter) -> dict[str, Tensor]:

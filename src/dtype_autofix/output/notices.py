@@ -42,14 +42,15 @@ def warn(message: str) -> None:
     if logger.disabled or logger.level > logging.WARNING:
         return
     record = logger.makeRecord(_NAME, logging.WARNING, __file__, 0, "%s %s", (events.PREFIX, printable(message)), None)
-    if logger.handlers or not logger.propagate or any(map(_shows_warnings, logging.root.handlers)):
+    if logger.handlers or not logger.propagate or any(_shows(each, record) for each in logging.root.handlers):
         logger.handle(record)
     elif logger.filter(record):
         logging.StreamHandler().handle(record)
 
 
-def _shows_warnings(handler: logging.Handler) -> bool:
-    return handler.level <= logging.WARNING and not isinstance(handler, logging.NullHandler)
+def _shows(handler: logging.Handler, record: logging.LogRecord) -> bool:
+    is_listening = handler.level <= record.levelno and not isinstance(handler, logging.NullHandler)
+    return is_listening and bool(handler.filter(record))
 
 
 def forget() -> None:

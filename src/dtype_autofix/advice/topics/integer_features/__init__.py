@@ -10,7 +10,10 @@ ADVICE = Advice(
     ),
     shared_errors=(mismatches(WHOLE, FLOAT)["any"], FLOATS_DIFFER["old addmm"]),
     # torch 2.0 names no dtype in a layer's error, so only the call's operands tell it from a mix of floats.
-    raised_in=r"linear [^<]{0,80} <int(?:16|32|64)> | @ | matmul | einsum | mm \( | linear | conv | rnn\.py | _norm",
+    raised_in=(
+        r"(?: linear | rnn\.py ) [^<]{0,200} <int(?:16|32|64)>"
+        r"| @ | matmul | einsum | mm \( | linear | conv | rnn\.py | _norm"
+    ),
     meaning="integers went into a layer or a product that computes in floats.",
     by_hand="if they are counts or measurements, pass x.float(). If they are ids, send them through an Embedding.",
     left_alone="the integers may be ids, and a cast would then run and give wrong numbers.",
