@@ -1,5 +1,6 @@
 import contextlib
 import os
+import re
 import subprocess
 import sys
 import textwrap
@@ -31,6 +32,26 @@ def passes(done):
 
 def run_program(name, *arguments, **options):
     return passes(run(ROOT / "tests/programs" / f"{name}.py", *arguments, **options))
+
+
+def diagnose(*arguments, **variables):
+    return run("-m", "dtype_autofix", "diagnose", "--", sys.executable, *arguments, **variables)
+
+
+def findings_in(text):
+    """Each one's kind and line. The notices of patches are left out."""
+    return sorted((kind, int(line)) for kind, line in re.findall(r"(?:fix:|\d\.) (?!torch_)(\w+) at \S+?:(\d+)", text))
+
+
+def marked_findings(program):
+    """Those that the program's comments ask for, such as `# overflow` or `# overflow from 2.3`."""
+    lines = (ROOT / "tests/programs" / f"{program}.py").read_text().splitlines()
+    marks = [(re.search(r"  # ([a-z_]+)(.*)", line), number) for number, line in enumerate(lines, 1)]
+    return sorted(
+        (mark[1], number)
+        for mark, number in marks
+        if mark and has("torch", mark[2].replace("from", ">=").replace("before", "<").strip())
+    )
 
 
 def has(library, releases=""):

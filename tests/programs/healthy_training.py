@@ -1,4 +1,6 @@
-"""Makes infinities on purpose, trains a little, and prints the bits of the result."""
+"""Makes infinities and wraps integers on purpose, trains a little, and prints the bits of the results."""
+
+import weakref
 
 import torch
 from torch import nn
@@ -14,3 +16,37 @@ for _ in range(3):
     weights.square().sum().backward()
     optimizer.step()
 print([weight.tolist() for weight in model.parameters()], torch.rand(1).item())
+
+references = [weakref.ref(scores), weakref.ref(weights)]
+del scores, weights
+assert not any(reference() is not None for reference in references), "a tensor is kept alive"
+
+x = torch.randn(3, 5, 16)
+with torch.inference_mode(), torch.autocast("cpu", torch.bfloat16):
+    for result in torch.einsum("abc,adc->abd", x, x), nn.functional.pad(x.bfloat16(), (1, 1), "reflect"):
+        print(result.dtype, result.sum().item())
+print(type(x.as_subclass(type("Image", (torch.Tensor,), {}))).__name__)
+
+x, hidden = torch.tensor([45.0, 1, -45, 2]).half(), torch.tensor([True, True, False, False])
+if torch.__version__ >= "2.3":  # Before that, the CPU lacks these kernels for float16.
+    (x.pow(3) * 0.04).tanh()
+    1 / (1 + (-x).exp())
+    torch.where(x > 10, x, x.exp().log1p())
+x.masked_fill(hidden, -1e4) / 0.07
+hidden.half() * -1e9
+torch.ones(2) * torch.nan
+nn.Linear(64, 64, device="meta").to_empty(device="cpu").half()
+x[:2].bfloat16() / torch.tensor([301, 417])
+
+a, b = torch.tensor([7, 1], dtype=torch.uint8), torch.tensor([5, 3], dtype=torch.uint8)
+torch.where(a > b, a - b, b - a)
+((a & 15) - 8).to(torch.int8)
+torch.sub(a, b // 3, out=a)
+
+frozen, master = torch.randn(64).bfloat16(), torch.rand(64) + 1
+average, other_average, rounded = frozen.clone(), frozen.clone(), master.bfloat16()
+master = rounded.float()
+for _ in range(50):
+    average.mul_(0.999).add_(frozen, alpha=0.001)
+    other_average = other_average * 0.999 + frozen * 0.001
+    rounded.copy_(master := master + 1e-4)

@@ -7,15 +7,14 @@ import json
 import os
 import signal
 import subprocess
-import sys
 import tempfile
 from pathlib import Path
 from typing import Any
 
-from dtype_autofix.core import events, settings
+from dtype_autofix.cli import signals
+from dtype_autofix.core import settings
+from dtype_autofix.output.text import say
 
-_FORWARDED = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
-_SENT_BY_THE_TERMINAL = ("SIGINT", "SIGQUIT")
 _NOTHING_WATCHED = (
     "nothing was watched, because no process imported torch with this package started. If the command uses another "
     "Python, install dtype-autofix there too."
@@ -35,35 +34,15 @@ def run(command: list[str]) -> int:
             )
         except OSError as error:
             raise CannotRunError(f"cannot run {command[0]!r}: {error.strerror}.") from None
-        _forward_signals(child)
-        status = child.wait()
-        with contextlib.suppress(BrokenPipeError):
-            for line in summary(_records(path)):
-                print(events.PREFIX, line, file=sys.stderr, flush=True)
+        with signals.forwarded_to(child):
+            status = child.wait()
+        for line in summary(_records(path)):
+            say(line)
     if status < 0:  # A signal has ended the command, so it ends this process too.
         if -status != signal.SIGKILL:
             signal.signal(-status, signal.SIG_DFL)
         os.kill(os.getpid(), -status)
     return status
-
-
-def _forward_signals(child: subprocess.Popen[bytes]) -> None:
-    def forward(number: int, frame: Any) -> None:
-        if signal.Signals(number).name not in _SENT_BY_THE_TERMINAL or not _is_in_the_foreground():
-            child.send_signal(number)
-
-    for number in signal.Signals:
-        if number.name in _FORWARDED and signal.getsignal(number) is not signal.SIG_IGN:
-            signal.signal(number, forward)
-
-
-def _is_in_the_foreground() -> bool:
-    """There the command has had its own Ctrl-C, and a second one would cut its clean-up short."""
-    try:
-        with open("/dev/tty") as terminal:
-            return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
-    except OSError:
-        return os.name == "nt"
 
 
 def _records(path: Path) -> list[dict[str, Any]]:

@@ -9,7 +9,7 @@ from types import FrameType
 from typing import NamedTuple
 
 PACKAGE_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_USER, _INSTALLED, _LIBRARY = range(3)
+_USER, _INSTALLED, _LIBRARY, _OURS = range(4)
 # Known by name as well as by place, since they also run from checkouts and --target folders.
 _LIBRARIES = frozenset(
     ["accelerate", "adapters", "bitsandbytes", "deepspeed", "dtype_autofix", "numpy", "peft", "torch", "transformers"]
@@ -41,9 +41,9 @@ def is_users(frame: FrameType) -> bool:
 
 
 def users_frame(frame: FrameType | None = None) -> FrameType:
-    """The nearest frame of the user's own code or, failing that, of any package that is not a patched library."""
+    """The nearest frame of the user's own code. Failing that, of an installed package, and then of a library."""
     best = frame = frame or sys._getframe(1)
-    nearest = _LIBRARY
+    nearest = _OURS
     while frame is not None and nearest != _USER:
         distance = _distance(frame.f_code.co_filename, frame.f_globals.get("__name__"))
         if distance < nearest:
@@ -68,7 +68,7 @@ def _distance(file: str, module: str | None) -> int:
     import sysconfig  # It is slow to import, and a healthy program never gets here.
 
     if module != "__main__" and (file.startswith(("<", PACKAGE_FOLDER)) or str(module).partition(".")[0] in _LIBRARIES):
-        return _LIBRARY
+        return _OURS if file.startswith(PACKAGE_FOLDER) else _LIBRARY
     if "site-packages" in file or "dist-packages" in file or os.path.dirname(file) == sysconfig.get_path("scripts"):
         return _INSTALLED
     return _LIBRARY if file.startswith(os.path.dirname(os.__file__) + os.sep) else _USER

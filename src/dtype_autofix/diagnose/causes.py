@@ -33,11 +33,16 @@ class Cause:
         if finding:
             findings.tell(finding, self._place, self._time)
 
-    def has_made_nan(self) -> None:
+    def has_reached(self, is_nan: bool, is_a_scalar: bool) -> None:
+        """A result is inf or NaN because of this."""
+        if is_nan or is_a_scalar:
+            self.wait()
+
+    def wait(self) -> None:
         if not self.is_settled:
             _waiting.setdefault(self, _OPERATORS_TO_WAIT)
 
-    def was_discarded(self) -> None:
+    def has_vanished_in(self, operator: str) -> None:
         _waiting.pop(self, None)
 
 

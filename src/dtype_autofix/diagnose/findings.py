@@ -5,14 +5,14 @@ from __future__ import annotations
 import contextlib
 import json
 import re
-import sys
 import time
 from typing import Any, NamedTuple
 
 from dtype_autofix.core import events, registry
 from dtype_autofix.output import loader_workers, log
-from dtype_autofix.output.text import printable
+from dtype_autofix.output.text import printable, say
 
+_NUMBER_IN_A_PATH = re.compile(r"\.\d+\b")
 _told: set[str] = set()
 
 
@@ -33,7 +33,7 @@ def tell(finding: Finding, place: Any, when: float | None = None) -> None:
     if (key := _key(fault)) not in _told:
         _told.add(key)
         if not loader_workers.another_has_said(key):
-            print(events.PREFIX, printable(fault.describe()), file=sys.stderr, flush=True)
+            say(printable(fault.describe()))
         log.add(fault)
         _add_to_summary(fault, when)
 
@@ -45,7 +45,7 @@ def forget() -> None:
 def _key(fault: events.Fault) -> str:
     """The numbered layers of a model are one place, since they are one piece of code."""
     dtype = fault.what.dtype if isinstance(fault.what, events.Concern) else ""
-    return f"{fault.patch} {fault.site} {re.sub('[0-9]+', '', fault.layer)} {dtype}"
+    return f"{fault.patch} {fault.site} {_NUMBER_IN_A_PATH.sub('', fault.layer)} {dtype}"
 
 
 def add_warning(fault: events.Fault) -> None:

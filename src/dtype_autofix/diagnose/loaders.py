@@ -38,9 +38,10 @@ def _fields(batch: Any) -> Iterator[Tensor]:
 
 
 def _kind_of(dataset: Any) -> type:
-    while type(dataset).__name__ == "Subset":
-        dataset = dataset.dataset
-    return type(dataset)
+    if type(dataset).__name__ == "Subset":
+        return _kind_of(dataset.dataset)
+    kinds = set(map(_kind_of, dataset.datasets)) if type(dataset).__name__ == "ConcatDataset" else set()
+    return kinds.pop() if len(kinds) == 1 else type(dataset)
 
 
 def _note_origins(call: Call) -> None:

@@ -19,6 +19,8 @@ from dtype_autofix.numerics import casting
 
 _ADDING = ("add", "sub", "lerp")
 _HANDING_ON = ("mul", "div", "copy", "to_copy", "clone")
+_AVERAGING = (*_ADDING, "mul", "div", "to_copy")
+_ROUNDING_OF_A_SHARE = 0.01
 _SAMPLE_SIZE, _FEWEST_STEPS, _SHARE_STUCK = 16, 4, 0.75
 _BY_HAND = "keep the average or the total in float32, and add value.float() to it."
 _MOSTLY_UNMOVED = batches.Check(lambda share: share >= _SHARE_STUCK)
@@ -32,14 +34,22 @@ class Streak(NamedTuple):
     lost: list[float]
 
 
+_sources = tags.Table()
+"""For a tensor that has been computed from a half tensor of its shape, the address of that tensor."""
+
+
 def look_before(step: Step) -> None:
-    if _adds_to(step, step.inputs[0]):
+    if _adds_to(step, step.inputs[0]) or _writes_back(step):
         step.sample = _sample_of(step.inputs[0])
 
 
 def look(step: Step, output: Tensor) -> None:
     if step.operator.name in _HANDING_ON and (streak := tags.first(step, Streak)):
         tags.put(output, streak)
+    if step.operator.name == "copy" and step.sample is not None:
+        _look_at_a_write_back(step, output)
+    if step.operator.name in _AVERAGING and not any(each.requires_grad and not each.is_leaf for each in step.inputs):
+        _sources.set(output, None if step.operator.is_in_place else _source_of(step, output))
     if not _adds_to(step, output):
         return
     after = _sample_of(output)
@@ -47,7 +57,32 @@ def look(step: Step, output: Tensor) -> None:
         if isinstance(value, Tensor) and value.shape == output.shape:
             before = _sample_of(value) if step.sample is None else step.sample
             if batches.is_odd(_MOSTLY_UNMOVED, (before == after).mean(dtype=torch.float32), step, output):
-                _judge(step, output, index, before.tolist(), after.tolist())
+                values = before.tolist()
+                _judge(step, output, index, values, after.tolist(), _added_to(values, step, output, index))
+
+
+def _source_of(step: Step, output: Tensor) -> int | None:
+    alike = [each for each in step.inputs if each.shape == output.shape]
+    known = next(filter(None, map(_sources.get, alike)), None)
+    return known or next((tags.address_of(each) for each in alike if each.dtype in casting.HALVES), None)
+
+
+def _writes_back(step: Step) -> bool:
+    """As in average.copy_(average * 0.999 + weight * 0.001). A master weight does not come from what it overwrites."""
+    if step.operator.name != "copy" or len(step.inputs) != 2:
+        return False
+    target, source = step.inputs
+    is_narrowed = target.dtype in casting.HALVES and casting.loses_precision(source.dtype, target.dtype)
+    return is_narrowed and target.numel() > 0 and _sources.get(source) == tags.address_of(target)
+
+
+def _look_at_a_write_back(step: Step, output: Tensor) -> None:
+    assert step.sample is not None
+    _sources.set(step.inputs[1], None)
+    if batches.is_odd(_MOSTLY_UNMOVED, (step.sample == (after := _sample_of(output))).float().mean(), step, output):
+        before = step.sample.tolist()
+        added = [new - old for new, old in zip(_sample_of_operand(step.inputs[1], output), before)]
+        _judge(step, output, 0, before, after.tolist(), added)
 
 
 def _adds_to(step: Step, tensor: Tensor) -> bool:
@@ -70,15 +105,26 @@ def _positions(size: int, device: torch.device) -> Tensor:
     return torch.arange(0, size, size // _SAMPLE_SIZE | 1, device=device)[: 2 * _SAMPLE_SIZE].clone()
 
 
-def _judge(step: Step, output: Tensor, index: int, before: list[float], after: list[float]) -> None:
+def _added_to(before: list[float], step: Step, output: Tensor, index: int) -> list[float]:
     other = _sample_of_operand(step.args[1 - index], output)
     if step.operator.name == "lerp":
         weights = _sample_of_operand(step.args[2], output)
-        added = [(end - start) * weight for start, end, weight in zip(before, other, weights)]
-    else:
-        added = [each * (step.kwargs.get("alpha", 1) if index == 0 else 1) for each in other]
+        return [(end - start) * weight for start, end, weight in zip(before, other, weights)]
+    # An average of a frozen weight already is that weight.
+    return [] if other == before else [each * (step.kwargs.get("alpha", 1) if index == 0 else 1) for each in other]
+
+
+def _is_a_share_of_itself(before: list[float], added: list[float]) -> bool:
+    """That is so in an average of a frozen weight too, where it only makes up for the decay."""
+    shares = [part / value for part, value in zip(added, before) if value]
+    return len(set(before)) > 2 and max(shares) - min(shares) <= _ROUNDING_OF_A_SHARE * abs(shares[0])
+
+
+def _judge(step: Step, output: Tensor, index: int, before: list[float], after: list[float], added: list[float]) -> None:
     updated = [position for position, each in enumerate(added) if each]
     if not updated or sum(before[each] == after[each] for each in updated) < _SHARE_STUCK * len(updated):
+        return
+    if _is_a_share_of_itself(before, added):
         return
     # Optimizers lose much of each moment's update in any healthy run, and some carry the remainder over.
     if places.is_in_an_optimizer():

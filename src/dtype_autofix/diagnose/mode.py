@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -16,6 +17,7 @@ from dtype_autofix.diagnose import (
     operators,
     origins,
     places,
+    running_statistics,
     tags,
     whole_numbers,
     wrapped_integers,
@@ -23,7 +25,7 @@ from dtype_autofix.diagnose import (
 from dtype_autofix.intercept import dynamo
 from dtype_autofix.intercept.guard import FAILED, guarded
 
-_CHECKS = (origins, no_gradient, whole_numbers, wrapped_integers, lost_updates, nonfinite)
+_CHECKS = (origins, no_gradient, whole_numbers, wrapped_integers, lost_updates, running_statistics, nonfinite)
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _depth = torch._C._len_torch_dispatch_stack
 
@@ -46,7 +48,7 @@ class Watcher(TorchDispatchMode):
         if operator is None or _depth() or (types and _has_a_subclass(types)):
             return function(*args, **kwargs)
         if operator.is_composite and operators.are_dense(args):
-            return self._in_parts(function, args, kwargs)
+            return self._in_parts(operator, args, kwargs)
         if operator.is_a_view:
             return function(*args, **kwargs)
         steps = guarded("diagnose", _prepare, operator, args, kwargs)
@@ -56,16 +58,19 @@ class Watcher(TorchDispatchMode):
             guarded("diagnose", origins.keep_refusal, error, args)
             raise
         if steps and steps is not FAILED:
-            guarded("diagnose", _check, steps, result)
+            guarded("diagnose", check, steps, result)
         return result
 
-    def _in_parts(self, function: Any, args: Any, kwargs: Any) -> Any:
+    def _in_parts(self, operator: operators.Operator, args: Any, kwargs: Any) -> Any:
         """Autograd splits such an operator into its parts, but inference mode leaves it whole."""
-        torch._C._push_on_torch_dispatch_stack(self)
-        try:
-            return function._op_dk(_COMPOSITE, *args, **kwargs)
-        finally:
-            _pop_mode()
+        # Autocast is off inside a mode. The parts need it again, unless it has already dealt with the whole.
+        is_done = operator.autocast_devices and operators.device_type_of(args) in operator.autocast_devices
+        with contextlib.nullcontext() if is_done else torch.overrides.enable_reentrant_dispatch():
+            torch._C._push_on_torch_dispatch_stack(self)
+            try:
+                return operator.function._op_dk(_COMPOSITE, *args, **kwargs)
+            finally:
+                _pop_mode()
 
 
 # It must outlive its place on the stack: torch 2.4 frees a mode as it pops the last reference, and then returns it.
@@ -81,20 +86,29 @@ def _has_a_subclass(types: Any) -> bool:
 def _prepare(operator: operators.Operator, args: Any, kwargs: Any) -> list[operators.Step]:
     with torch._C.DisableTorchFunction():
         steps = operators.steps_of(operator, args, kwargs)
+        if steps and "out" in steps[0].kwargs:
+            steps[0].copy_what_out_overwrites()
         for step in steps if operator.is_in_place else ():
-            for check in wrapped_integers, lost_updates, nonfinite:
-                check.look_before(step)
+            for each in wrapped_integers, lost_updates, nonfinite:
+                each.look_before(step)
     return steps
 
 
-def _check(steps: list[operators.Step], result: Any) -> None:
+def check(steps: list[operators.Step], result: Any) -> None:
     with torch._C.DisableTorchFunction():
         places.remember_for_backward(steps[0].inputs)
         for index, step in enumerate(steps):
             for output in step.outputs_in(result, index):
                 tags.begin_output(step, output)
-                for check in _CHECKS:
-                    check.look(step, output)
+                for each in _CHECKS:
+                    each.look(step, output)
+        if type(result) is float:
+            nonfinite.look_at_a_read(steps[0], result)
+
+
+def is_on() -> bool:
+    """False where it is paused, or where the program has entered a mode of its own."""
+    return _depth() == 1 and type(torch._C._get_dispatch_stack_at(0)) is Watcher
 
 
 def enter() -> Callable[[], Any]:
@@ -107,7 +121,7 @@ def enter() -> Callable[[], Any]:
 
 def leave() -> Callable[[], Any]:
     """Stop watching this thread, unless the program has entered a mode of its own. The result undoes that."""
-    if _depth() != 1 or type(torch._C._get_dispatch_stack_at(0)) is not Watcher:
+    if not is_on():
         return tuple
     _pop_mode()
     return enter

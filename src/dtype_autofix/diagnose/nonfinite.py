@@ -18,7 +18,7 @@ from dtype_autofix.numerics import casting
 _FACTORIES = """
     empty empty_like empty_strided new_empty new_empty_strided zeros zeros_like new_zeros ones ones_like new_ones full
     full_like new_full scalar_tensor lift_fresh zero fill rand rand_like randn randn_like uniform normal bernoulli
-    exponential eye set resize
+    exponential eye set resize view
 """
 # These only move values, pick among them or keep them in a range.
 _HARMLESS = """
@@ -33,6 +33,7 @@ _IS_A_FACTORY, _IS_HARMLESS = frozenset(_FACTORIES.split()), frozenset(_HARMLESS
 _CASTS = ("to_copy", "copy")
 _LONGEST_WAY_OF_A_ZERO = 8
 _NAN_BY_HAND = "look for 0 / 0, 0 * inf, the root or log of a negative number, or a row that is all masked."
+_ROUNDED_EARLIER = " If the program is finite in float32, an earlier step has rounded an operand to 0 or 1."
 
 
 class Trail(NamedTuple):
@@ -53,7 +54,7 @@ def _note_late_nan(readings: list[batches.Reading]) -> None:
     _unfollowed[:] = [cause]
     batches.trust_no_place()
     if any(reading.is_of_a_scalar for reading in readings):
-        cause.has_made_nan()
+        cause.wait()
 
 
 _NAN = batches.Check(math.isnan, _note_late_nan)
@@ -62,7 +63,7 @@ _unfollowed: list[Cause] = []
 
 def look_before(step: Step) -> None:
     target, name = step.inputs[0], step.operator.name
-    if target.dtype not in casting.FLOATS or name in _IS_A_FACTORY or name in _IS_HARMLESS or name == "copy":
+    if target.dtype not in casting.FLOATS or name in _IS_A_FACTORY or _is_harmless(step) or name == "copy":
         return
     if target.dtype is torch.float16:
         step.before = target.clone()
@@ -91,13 +92,25 @@ def look(step: Step, output: Tensor) -> None:
         cause = _new_cause(step, output, math.isnan(peak), cause) or cause
     if cause:
         tags.put(output, Trail(cause))
-        if math.isnan(peak) or not output.dim():
-            cause.has_made_nan()
+        cause.has_reached(math.isnan(peak), not output.dim())
+
+
+def look_at_a_read(step: Step, number: float) -> None:
+    """What the program has read can no longer be discarded."""
+    if not math.isfinite(number):
+        batches.read()
+        if type(trail := tags.get(step.inputs[0])) is Trail:
+            trail.cause.tell()
+
+
+def _is_harmless(step: Step) -> bool:
+    accumulates = step.operator.name == "index_put" and len(step.args) > 3 and step.args[3]
+    return step.operator.name in _IS_HARMLESS and not accumulates
 
 
 def _can_be_first(step: Step, output: Tensor) -> bool:
     name = step.operator.name
-    if name in _IS_A_FACTORY or name in _IS_HARMLESS or not step.inputs:
+    if name in _IS_A_FACTORY or _is_harmless(step) or not step.inputs:
         return name == "arange" and output.dtype is torch.float16
     if name in _CASTS:
         is_narrowed = output.dtype is torch.float16 and step.inputs[-1].dtype is not torch.float16
@@ -117,12 +130,16 @@ def _peaks_of_inputs(step: Step) -> list[float]:
     return [_peak_if_not_finite(each) for each in inputs if each.dtype in casting.FLOATS]
 
 
+def _all_are_finite(tensors: list[Tensor]) -> bool:
+    return all(math.isfinite(_peak_if_not_finite(each)) for each in tensors if each.dtype in casting.FLOATS)
+
+
 def _is_explained(step: Step, trail: Trail | None) -> bool:
     if trail and trail.cause.is_settled and not trail.steps_as_zeros:
         return True
     if step.sum_before is not None and not math.isfinite(step.sum_before.item()):
         return True
-    return any(map(math.isnan, _peaks_of_inputs(step)))
+    return any(map(math.isnan, [*_peaks_of_inputs(step), *step.constants()]))
 
 
 def _new_cause(step: Step, output: Tensor, has_nan: bool, earlier: Cause | None) -> Cause | None:
@@ -139,14 +156,15 @@ def _new_cause(step: Step, output: Tensor, has_nan: bool, earlier: Cause | None)
     else:
         where = "in float32 too" if output.dtype is not torch.float64 else "even in float64"
         message = f"{name} made NaN from operands that had none. It is NaN {where}, so this is not the dtype's fault."
-        by_hand = _NAN_BY_HAND
+        by_hand = _NAN_BY_HAND + (_ROUNDED_EARLIER if output.dtype in casting.HALVES else "")
     return Cause(Finding("nan", name, output.dtype, message, by_hand))
 
 
 def _follow_zeros(step: Step, output: Tensor, trail: Trail | None) -> None:
     """An epsilon that is 0, or a division by inf, leaves zeros from which a NaN may follow a few operators later."""
-    if trail and not trail.steps_as_zeros:
-        trail.cause.was_discarded()
+    # A finite part of a tensor shares its tag, and says nothing of the rest.
+    if trail and not trail.steps_as_zeros and (step.operator.is_in_place or not _all_are_finite(step.inputs)):
+        trail.cause.has_vanished_in(step.operator.name)
     if cause := zero_constants.cause_of(step, output):
         tags.put(output, Trail(cause, 1))
     elif trail and trail.steps_as_zeros < _LONGEST_WAY_OF_A_ZERO and (trail.steps_as_zeros or trail.cause.is_settled):

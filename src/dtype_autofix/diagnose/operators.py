@@ -10,8 +10,10 @@ from torch import Tensor
 
 from dtype_autofix.diagnose import findings
 from dtype_autofix.intercept import tracing
+from dtype_autofix.intercept.calls import tensors_in
 
 _KERNELS = ("CPU", "CUDA", "MPS", "XPU", "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
+_MAKING_A_DTYPE = ("aten::lift_fresh", "aten::view.dtype")
 
 
 class Operator(NamedTuple):
@@ -24,6 +26,8 @@ class Operator(NamedTuple):
     is_for_lists: bool
     is_composite: bool
     is_random: bool
+    autocast_devices: tuple[str, ...]
+    """Those on which autocast has a rule for it."""
 
 
 _by_id: dict[int, Operator | None] = {}
@@ -54,12 +58,17 @@ def _describe(function: Any) -> Operator | None:
         function,
         name.removeprefix("_foreach").strip("_"),
         is_atens=library == "aten",
-        is_a_view=has_alias and not any(writes) and name != "lift_fresh",
+        is_a_view=has_alias and not any(writes) and function.name() not in _MAKING_A_DTYPE,
         is_in_place=any(writes[:1]),
         is_for_lists=name.startswith(("_foreach_", "_fused_ad", "_fused_sgd")),
         is_composite=has_kernel("CompositeImplicitAutograd") and not any(map(has_kernel, _KERNELS)),
         is_random=torch.Tag.nondeterministic_seeded in function.tags,
+        autocast_devices=tuple(device for device in ("cpu", "cuda") if has_kernel(f"Autocast{device.upper()}")),
     )
+
+
+def device_type_of(args: Any) -> str | None:
+    return next((tensor.device.type for tensor in tensors_in(args)), None)
 
 
 def are_dense(values: Any) -> bool:
@@ -94,6 +103,20 @@ class Step:
             elif type(value) is list:
                 self.inputs += [each for each in value if isinstance(each, Tensor)]
         self.tags: list[Any] = []
+
+    def constants(self) -> Iterator[float]:
+        """Its numbers. Some releases hand them on as tensors."""
+        for value in self.args:
+            if isinstance(value, Tensor) and not value.dim() and value.dtype in (torch.float32, torch.float64):
+                yield value.item()
+            elif type(value) in (int, float):
+                yield value
+
+    def copy_what_out_overwrites(self) -> None:
+        """So that the operator can be redone."""
+        out = self.kwargs["out"]
+        if isinstance(out, Tensor) and out.element_size() <= 2:
+            self.args = [each.clone() if each is out else each for each in self.args]
 
     def outputs_in(self, result: Any, index: int) -> Iterator[Tensor]:
         """Beside its result, a forward may return statistics and work space, which can hold anything."""
@@ -142,6 +165,8 @@ def steps_of(operator: Operator, args: Any, kwargs: Any) -> list[Step]:
             [value[i] if is_listed else value for value, is_listed in zip(args, listed)] for i in range(len(args[0]))
         )
         steps = [Step(operator, row, kwargs, listed) for row in rows]
+    elif "empty" in operator.name:  # Its operand gives no values, and may be on the meta device.
+        steps = [Step(operator, (), {})]
     else:
         steps = [Step(operator, args, kwargs)]
     return [] if any(not is_readable(each) for step in steps for each in step.inputs) else steps

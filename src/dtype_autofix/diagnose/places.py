@@ -16,7 +16,12 @@ from dtype_autofix.core import callsites
 from dtype_autofix.intercept import modules
 
 USER, LIBRARY, COLLATE = "user", "library", "collate"
-_PASSING, _GUARD = "passing", "dtype_autofix.intercept.guard"
+_PASSING = "passing"
+_BETWEEN_CALLER_AND_CHECK = (
+    "dtype_autofix.diagnose",
+    "dtype_autofix.intercept.guard",
+    "dtype_autofix.intercept.builtins",
+)
 _MOST_NODES, _MOST_ENTRIES = 2**17, 2**14
 _TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
 
@@ -103,7 +108,7 @@ def _path_of(model: Any, layer: Any) -> str:
 def calling_frame() -> FrameType:
     """The frame that called the operator which is being checked."""
     frame = sys._getframe(1)
-    while frame.f_back and str(frame.f_globals.get("__name__")).startswith(("dtype_autofix.diagnose", _GUARD)):
+    while frame.f_back and str(frame.f_globals.get("__name__")).startswith(_BETWEEN_CALLER_AND_CHECK):
         frame = frame.f_back
     return frame
 

@@ -30,7 +30,7 @@ def _watch_class(scaler: type) -> None:
 
 def excuses(has_inf: bool) -> bool:
     """Such gradients are also clipped before the step is skipped. A scale that has fallen to 1 excuses nothing."""
-    if not (places.in_backward() or (has_inf and not places.here().layer)):
+    if not (torch._C._current_autograd_node() or (has_inf and not places.here().layer)):
         return False
     scales = (getattr(scaler, "cur_scale", None) or getattr(scaler, "_scale", None) for scaler in _scalers)
     return any(scale is not None and float(scale) > 1 for scale in scales)

@@ -14,7 +14,7 @@ from typing import Any
 
 from dtype_autofix.advice import crashes
 from dtype_autofix.core import engine, events
-from dtype_autofix.diagnose import causes, findings, loaders, mode, optimizer_state, origins, scalers
+from dtype_autofix.diagnose import causes, constructors, findings, loaders, mode, optimizer_state, origins, scalers
 from dtype_autofix.intercept import dispatch, faults, targets, tracing
 from dtype_autofix.intercept.calls import Call, Plan
 
@@ -32,7 +32,7 @@ def watch_this_process() -> None:
     events.fault_subscribers.append(findings.add_warning)
     faults.operand_subscribers.append(origins.tell_for_repair)
     crashes.error_subscribers.extend([lambda *_: causes.tell_all(), origins.tell_for_error])
-    for part in scalers, optimizer_state, loaders:
+    for part in scalers, optimizer_state, loaders, constructors:
         part.watch()
     targets.watch(threading.Thread, "_bootstrap_inner", dispatch.BEFORE, lambda call: Plan(cleanup=mode.enter()))
     engine.when_imported("torch._dynamo", _pause_in_compiled_code)
@@ -54,6 +54,18 @@ def _pause() -> Callable[[], Any]:
     return mode.leave()
 
 
+class _PauseInDynamo:
+    def __init__(self) -> None:
+        self._resume = _pause()
+
+    def __call__(self) -> None:
+        self._resume()
+
+    def __del__(self) -> None:
+        """After resuming, dynamo puts back the dispatch keys of the pause. It drops this object later than that."""
+        mode.leave()()
+
+
 def _pause_in_compiled_code(dynamo: ModuleType) -> None:
     targets.watch(dynamo.eval_frame.OptimizeContext, "__init__", dispatch.AFTER, _add_pause)
 
@@ -61,7 +73,7 @@ def _pause_in_compiled_code(dynamo: ModuleType) -> None:
 def _add_pause(call: Call) -> None:
     context = call.args[0]
     if hasattr(context, "enter_exit_hooks"):
-        context.enter_exit_hooks.append(_pause)
+        context.enter_exit_hooks.append(_PauseInDynamo)
     else:  # Before torch 2.2.
         context.extra_ctx_ctor = functools.partial(_paused_with, context.extra_ctx_ctor)
 

@@ -43,7 +43,7 @@ class Table:
 
 
 _tags = Table()
-put = _tags.set
+get, put = _tags.get, _tags.set
 
 
 def begin_output(step: Step, output: Tensor) -> None:

@@ -12,6 +12,7 @@ from dtype_autofix.numerics import casting
 
 _COUNT = "a count, which is a quantity like any other and may be rounded"
 _COUNTING = ("sum", "count_nonzero", "bincount", "histc")
+_RANGES = ("arange", "linspace")
 _PROMOTING = ("add", "sub", "mul", "div")
 _KEEP_A_COUNT = (*_PROMOTING, "to_copy", "clamp", "clamp_min", "stack")
 _EXACT_UP_TO = {torch.bfloat16: 2**8, torch.float16: 2**11, torch.float32: 2**24}
@@ -30,7 +31,7 @@ def look(step: Step, output: Tensor) -> None:
 
 def _cast_by(step: Step, output: Tensor) -> Tensor | None:
     name, is_half = step.operator.name, output.dtype in casting.HALVES
-    if name == "arange":
+    if name in _RANGES:
         return step.operator.function(*step.args, dtype=torch.float64) if is_half else None
     if name not in ("to_copy", "copy") and not (is_half and name in _PROMOTING):
         return None
@@ -63,13 +64,14 @@ def _judge(name: str, source: Tensor, dtype: torch.dtype) -> None:
     # Masks have two values. Signed numbers with gaps between them, such as samples of sound, are quantities.
     if (source.is_floating_point() and len(distinct) < 3) or (lowest < 0 and len(distinct) <= highest - lowest):
         return
+    left = len(distinct.to(dtype).float().unique())
+    if left == len(distinct) and (name in _PROMOTING or source.is_floating_point()):  # Such as lengths and sizes.
+        return
     message = (
-        f"{name if name in ('arange', *_PROMOTING) else 'a cast'} rounded whole numbers to {dtype_name(dtype)}, which "
+        f"{name if name in (*_RANGES, *_PROMOTING) else 'a cast'} rounded whole numbers to {dtype_name(dtype)}, which "
         f"holds them exactly only up to {_EXACT_UP_TO[dtype]}."
     )
     wider = "float64" if dtype is torch.float32 else "float32"
     by_hand = f"keep positions and ids in int64 or {wider}, and cast only what is computed from them."
-    sizes = (
-        f"{len(distinct):,} distinct values up to {highest:,.0f} became {len(distinct.to(dtype).float().unique()):,}."
-    )
+    sizes = f"{len(distinct):,} distinct values up to {highest:,.0f} became {left:,}."
     findings.tell(findings.Finding("whole_numbers_rounded", name, dtype, message, by_hand, sizes), places.here())

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from dtype_autofix.core.events import dtype_name
-from dtype_autofix.diagnose import findings, places
+from dtype_autofix.diagnose import findings, places, tags
+from dtype_autofix.diagnose.causes import Cause
 from dtype_autofix.diagnose.operators import Step
 
 _SMALL = (torch.uint8, torch.int8, torch.int16)
@@ -34,6 +35,9 @@ def look_before(step: Step) -> None:
 
 
 def look(step: Step, output: Tensor) -> None:
+    for wrap in (tag for tag in step.tags if type(tag) is Cause):
+        is_meant = step.operator.name == "where" or output.dtype is torch.int8
+        wrap.has_vanished_in(step.operator.name) if is_meant else wrap.tell()
     if output.dtype not in _SMALL or step.operator.name not in _ARITHMETIC:
         return
     exact = step.redo(_SMALL, torch.int64)
@@ -42,4 +46,16 @@ def look(step: Step, output: Tensor) -> None:
     name, limits = step.operator.name, torch.iinfo(output.dtype)
     message = f"{name} wrapped around in {dtype_name(output.dtype)}, which holds {limits.min} to {limits.max}."
     sizes = f"The true results reach {wrapped[wrapped.abs().argmax()].item()}."
-    findings.tell(findings.Finding("integers_wrapped", name, output.dtype, message, _BY_HAND, sizes), places.here())
+    cause = Cause(findings.Finding("integers_wrapped", name, output.dtype, message, _BY_HAND, sizes))
+    if _may_be_meant(step, output):
+        tags.put(output, cause)
+        cause.wait()
+    else:
+        cause.tell()
+
+
+def _may_be_meant(step: Step, output: Tensor) -> bool:
+    """As in (packed - 8).to(torch.int8), or where(a > b, a - b, b - a). The next use of the result decides."""
+    if step.operator.name != "sub" or output.dtype is not torch.uint8:
+        return False
+    return len(step.inputs) == 1 or not step.inputs[1].dim() or "where" in places.calling_frame().f_code.co_names

@@ -19,10 +19,8 @@ _BY_HAND = "compute this in float32, or use an epsilon that float16 holds, such 
 def cause_of(step: Step, output: Tensor) -> Cause | None:
     if output.dtype is not torch.float16 or step.operator.name not in _TAKE_A_CONSTANT:
         return None
-    for value in step.args:
-        if isinstance(value, Tensor) and not value.dim() and value.dtype in (torch.float32, torch.float64):
-            value = value.item()
-        if type(value) is float and 0 < abs(value) <= casting.LARGEST_THAT_IS_ZERO_IN_FLOAT16 and not output.all():
+    for value in step.constants():
+        if 0 < abs(value) <= casting.LARGEST_THAT_IS_ZERO_IN_FLOAT16 and not output.all():
             message = f"the constant of {step.operator.name} is 0 in float16, and a NaN or an inf followed from that."
             return Cause(
                 Finding("zero_constant", step.operator.name, output.dtype, message, _BY_HAND, f"It is {value:g}.")

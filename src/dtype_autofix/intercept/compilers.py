@@ -70,10 +70,15 @@ def _cached_functions(module: ModuleType) -> list[Any]:
     return [function for function in functions if type(function).__name__ == "_lru_cache_wrapper"]
 
 
+@functools.cache
+def _tables_of(module: ModuleType) -> list[Any]:
+    """Older releases lack some of them."""
+    names = [name for name in _TABLES_OF_BUILTINS[module.__name__] if name.partition(".")[0] in vars(module)]
+    return [operator.attrgetter(name)(module) for name in names]
+
+
 def _add_to_tables(module: ModuleType, wrapper: Function, original: Function) -> None:
-    for name in _TABLES_OF_BUILTINS[module.__name__]:
-        # Older releases lack some of these tables.
-        table: Any = operator.attrgetter(name)(module) if name.partition(".")[0] in vars(module) else ()
+    for table in _tables_of(module):
         if original not in table:
             continue
         if isinstance(table, dict):

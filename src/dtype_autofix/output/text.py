@@ -1,6 +1,10 @@
 """Text for terminals and logs."""
 
+import contextlib
+import sys
 import textwrap
+
+from dtype_autofix.core.events import PREFIX
 
 WIDTH = 80
 
@@ -14,3 +18,10 @@ def wrapped(text: str, indent: str = "") -> str:
     return textwrap.fill(
         printable(text), WIDTH, initial_indent=indent, subsequent_indent=indent, break_on_hyphens=False
     )
+
+
+def say(line: str) -> None:
+    """In one write, so that the lines of ranks do not mix. A closed or full stderr is no reason to fail."""
+    with contextlib.suppress(OSError, ValueError, AttributeError):
+        sys.stderr.write(f"{PREFIX} {line}\n")
+        sys.stderr.flush()

@@ -1,0 +1,51 @@
+"""Covers the ways of making a tensor that a dispatch mode does not see, or that do not work under one."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from dtype_autofix.diagnose import mode, operators, origins, places, tags
+from dtype_autofix.intercept import rules, tracing
+from dtype_autofix.intercept.calls import Call, Plan
+from dtype_autofix.numerics import casting
+
+_CAST = torch.ops.aten._to_copy.default
+
+
+def watch() -> None:
+    changes = [
+        *rules.after(torch, dict.fromkeys(["tensor", "as_tensor"], "data"), _check_numbers, when=_asks_for_a_half),
+        *rules.after(torch, {"frombuffer": "buffer"}, _note_origin, when=lambda *_, **__: mode.is_on()),
+    ]
+    if tracing.RELEASE < (2, 5):
+        changes += rules.before(torch, {"Tensor.as_subclass": "input cls"}, _pause, when=lambda *_, **__: mode.is_on())
+    for change in changes:
+        change.apply("diagnose")
+
+
+def _asks_for_a_half(*_: Any, dtype: Any = None, **__: Any) -> bool:
+    return dtype in casting.HALVES and mode.is_on()
+
+
+def _check_numbers(call: Call) -> None:
+    """Python's numbers are rounded before any operator runs, so that is checked as a cast."""
+    result, operator = call.outcome, operators.of(_CAST)
+    if isinstance(call.get("data"), (int, float, list, tuple, range)) and operators.is_readable(result) and operator:
+        exact = call.replace(dtype=torch.float64, device="cpu").run().detach().to(result.device, torch.float32)
+        resume = mode.leave()
+        try:
+            mode.check([operators.Step(operator, (exact,), {"dtype": result.dtype})], result.detach())
+        finally:
+            resume()
+
+
+def _note_origin(call: Call) -> None:
+    tags.put(call.outcome, None)
+    origins.table.set(call.outcome, origins.Origin(call.outcome.dtype, places.here(), "from a buffer"))
+
+
+def _pause(call: Call) -> Plan:
+    """These releases cannot give another class to a tensor that has been through a mode."""
+    return Plan(cleanup=mode.leave())
