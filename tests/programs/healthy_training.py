@@ -28,12 +28,12 @@ with torch.inference_mode(), torch.autocast("cpu", torch.bfloat16):
 print(type(x.as_subclass(type("Image", (torch.Tensor,), {}))).__name__)
 
 x, hidden = torch.tensor([45.0, 1, -45, 2]).half(), torch.tensor([True, True, False, False])
-if torch.__version__ >= "2.3":  # Before that, the CPU lacks these kernels for float16.
+if torch.__version__ >= "2.3":  # Before that, the CPU lacks these kernels for float16, and 0 * -1e9 is NaN.
     (x.pow(3) * 0.04).tanh()
     1 / (1 + (-x).exp())
     torch.where(x > 10, x, x.exp().log1p())
+    hidden.half() * -1e9
 x.masked_fill(hidden, -1e4) / 0.07
-hidden.half() * -1e9
 torch.ones(2) * torch.nan
 nn.Linear(64, 64, device="meta").to_empty(device="cpu").half()
 x[:2].bfloat16() / torch.tensor([301, 417])

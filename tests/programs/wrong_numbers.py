@@ -10,7 +10,7 @@ HALF, BF16 = torch.float16, torch.bfloat16
 
 
 def large():
-    return torch.full((4,), 300.0).half()
+    return torch.full((4,), 300.0).half()  # dtype_origin before 2.1
 
 
 def in_a_thread():
@@ -31,8 +31,8 @@ def overflows():
 
 def in_backward():
     weight = torch.full((4,), 1e-3, dtype=HALF, requires_grad=True)
-    product = weight * large()  # overflow
-    (product.float() * 300).sum().backward()
+    product = weight * large()  # overflow from 2.1
+    (product.float() * 300).sum().backward()  # overflow before 2.1
 
 
 def running_variance():

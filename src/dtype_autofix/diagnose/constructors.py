@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from dtype_autofix.diagnose import mode, operators, origins, places, tags
-from dtype_autofix.intercept import rules, tracing
+from dtype_autofix.intercept import dispatch, rules, targets, tracing
 from dtype_autofix.intercept.calls import Call, Plan
 from dtype_autofix.numerics import casting
 
@@ -20,7 +20,7 @@ def watch() -> None:
         *rules.after(torch, {"frombuffer": "buffer"}, _note_origin, when=lambda *_, **__: mode.is_on()),
     ]
     if tracing.RELEASE < (2, 5):
-        changes += rules.before(torch, {"Tensor.as_subclass": "input cls"}, _pause, when=lambda *_, **__: mode.is_on())
+        targets.watch(torch.Tensor, "as_subclass", dispatch.BEFORE, _pause)
     for change in changes:
         change.apply("diagnose")
 

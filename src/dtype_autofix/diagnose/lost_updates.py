@@ -20,7 +20,7 @@ from dtype_autofix.numerics import casting
 _ADDING = ("add", "sub", "lerp")
 _HANDING_ON = ("mul", "div", "copy", "to_copy", "clone")
 _AVERAGING = (*_ADDING, "mul", "div", "to_copy")
-_ROUNDING_OF_A_SHARE = 0.01
+_ROUNDING_OF_A_SHARE, _MOST_SOURCES = 0.01, 6
 _SAMPLE_SIZE, _FEWEST_STEPS, _SHARE_STUCK = 16, 4, 0.75
 _BY_HAND = "keep the average or the total in float32, and add value.float() to it."
 _MOSTLY_UNMOVED = batches.Check(lambda share: share >= _SHARE_STUCK)
@@ -35,7 +35,7 @@ class Streak(NamedTuple):
 
 
 _sources = tags.Table()
-"""For a tensor that has been computed from a half tensor of its shape, the address of that tensor."""
+"""For a tensor that has been computed from half tensors of its shape, the addresses of the nearest few."""
 
 
 def look_before(step: Step) -> None:
@@ -49,7 +49,7 @@ def look(step: Step, output: Tensor) -> None:
     if step.operator.name == "copy" and step.sample is not None:
         _look_at_a_write_back(step, output)
     if step.operator.name in _AVERAGING and not any(each.requires_grad and not each.is_leaf for each in step.inputs):
-        _sources.set(output, None if step.operator.is_in_place else _source_of(step, output))
+        _sources.set(output, None if step.operator.is_in_place else _sources_of(step, output))
     if not _adds_to(step, output):
         return
     after = _sample_of(output)
@@ -61,10 +61,10 @@ def look(step: Step, output: Tensor) -> None:
                 _judge(step, output, index, values, after.tolist(), _added_to(values, step, output, index))
 
 
-def _source_of(step: Step, output: Tensor) -> int | None:
+def _sources_of(step: Step, output: Tensor) -> tuple[int, ...] | None:
     alike = [each for each in step.inputs if each.shape == output.shape]
-    known = next(filter(None, map(_sources.get, alike)), None)
-    return known or next((tags.address_of(each) for each in alike if each.dtype in casting.HALVES), None)
+    halves = [tags.address_of(each) for each in alike if each.dtype in casting.HALVES]
+    return (*halves, *(address for each in alike for address in _sources.get(each) or ()))[:_MOST_SOURCES] or None
 
 
 def _writes_back(step: Step) -> bool:
@@ -73,7 +73,7 @@ def _writes_back(step: Step) -> bool:
         return False
     target, source = step.inputs
     is_narrowed = target.dtype in casting.HALVES and casting.loses_precision(source.dtype, target.dtype)
-    return is_narrowed and target.numel() > 0 and _sources.get(source) == tags.address_of(target)
+    return is_narrowed and target.numel() > 0 and tags.address_of(target) in (_sources.get(source) or ())
 
 
 def _look_at_a_write_back(step: Step, output: Tensor) -> None:

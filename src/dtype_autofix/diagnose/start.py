@@ -15,7 +15,7 @@ from typing import Any
 from dtype_autofix.advice import crashes
 from dtype_autofix.core import engine, events
 from dtype_autofix.diagnose import causes, constructors, findings, loaders, mode, optimizer_state, origins, scalers
-from dtype_autofix.intercept import dispatch, faults, targets, tracing
+from dtype_autofix.intercept import dispatch, dynamo, faults, targets, tracing
 from dtype_autofix.intercept.calls import Call, Plan
 
 _COMPILED = "code under torch.compile or torch.export"
@@ -66,8 +66,8 @@ class _PauseInDynamo:
         mode.leave()()
 
 
-def _pause_in_compiled_code(dynamo: ModuleType) -> None:
-    targets.watch(dynamo.eval_frame.OptimizeContext, "__init__", dispatch.AFTER, _add_pause)
+def _pause_in_compiled_code(module: ModuleType) -> None:
+    targets.watch(module.eval_frame.OptimizeContext, "__init__", dispatch.AFTER, _add_pause)
 
 
 def _add_pause(call: Call) -> None:
@@ -80,12 +80,12 @@ def _add_pause(call: Call) -> None:
 
 @contextlib.contextmanager
 def _paused_with(other: Callable[[], Any]) -> Iterator[None]:
-    resume = _pause()
+    resume = dynamo.outside(_pause)  # Dynamo is already on, and would compile these.
     try:
         with other():
             yield
     finally:
-        resume()
+        dynamo.outside(resume)
 
 
 def _pause_in_export(module: ModuleType) -> None:
