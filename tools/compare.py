@@ -20,7 +20,7 @@ def main():
     parser.add_argument("--mode", default="all", choices=["on", "all", "diagnose"], help="what to compare with off")
     parser.add_argument("--sample", type=int, help="take this many subjects of each kind, and not all")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--only", nargs="+", default=[], metavar="SUBJECT", help="such as model/llama or op/matmul")
+    parser.add_argument("--only", nargs="+", default=[], metavar="SUBJECT", help="such as model/llama, or op for all")
     parser.add_argument("--plant", action="store_true", help="plant a fault, to show that the comparison can fail")
     parser.add_argument("--worker", type=Path, help=argparse.SUPPRESS)
     args = parser.parse_args()
@@ -73,7 +73,7 @@ def observe_all(args):
         plant_fault()
     results = {}
     for kind in subjects.models(), subjects.layers(), subjects.operators():
-        names = sorted(name for name in kind if name in args.only or not args.only)
+        names = sorted(name for name in kind if {name, name.partition("/")[0]} & {*args.only} or not args.only)
         if args.sample:
             names = random.Random(args.seed).sample(names, min(args.sample, len(names)))
         for name in names:

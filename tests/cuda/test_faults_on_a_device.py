@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from helpers import needs, toy_llama
+from helpers import needs, passes, run_code, toy_llama
 
 BF16 = torch.bfloat16
 
@@ -77,6 +77,53 @@ def test_float16_weights_under_adam(fused, device):
     weight.grad = torch.full_like(weight, 1e-4)
     torch.optim.Adam([weight], fused=fused).step()
     torch.testing.assert_close(weight.detach().cpu(), torch.full((2,), 0.999))
+
+
+def test_a_loop_inside_one_autocast_block(device, notices):
+    def train(**options):
+        torch.manual_seed(0)
+        layer, x = nn.Linear(8, 8, device=device), torch.randn(8, 8, device=device)
+        optimizer = torch.optim.SGD(layer.parameters(), 0.1)
+        with torch.autocast(device, BF16, **options):
+            for _ in range(3):
+                layer(x).float().square().mean().backward()
+                optimizer.step(), optimizer.zero_grad()
+        return layer.weight
+
+    assert torch.equal(train(), train(cache_enabled=False)) and "torch_autocast_cache" in notices[0]
+
+
+def test_a_float16_loss_whose_sum_overflows(device, notices):
+    logits, labels = torch.zeros(80_000, 6, device=device), torch.zeros(80_000, device=device).long()
+    got, want = (F.cross_entropy(each, labels, reduction="sum") for each in (logits.half(), logits))
+    assert torch.equal(got, want) and "torch_fp16_loss_mean" in notices[0]
+
+
+@pytest.mark.cuda
+def test_sampling_on_a_gpu_is_left_alone(notices):
+    probabilities = torch.zeros(2000, 50_000, device="cuda", dtype=torch.float16)
+    probabilities[:, :2] = 0.5
+    assert torch.multinomial(probabilities, 1).max() < 2 and not notices
+
+
+def test_bfloat16_updates_that_are_lost(device, notices):
+    weight = torch.ones(64, dtype=BF16, device=device, requires_grad=True)
+    optimizer, weight.grad = torch.optim.AdamW([weight], lr=1e-5), torch.ones_like(weight)
+    for _ in range(10):
+        optimizer.step()
+    assert len(notices) == 1 and "100% of AdamW's updates" in notices[0]
+
+
+def test_bfloat16_master_weights(device):
+    code = f"""
+        import torch
+        weight = torch.ones(64, dtype=torch.bfloat16, device={device!r}, requires_grad=True)
+        optimizer, weight.grad = torch.optim.Adam([weight], lr=1e-3), torch.ones_like(weight)
+        for _ in range(100):
+            optimizer.step()
+        assert torch.equal(weight, torch.full_like(weight, 0.9))
+    """
+    passes(run_code(code, DTYPE_AUTOFIX_ENABLE="torch_bf16_master_weights"))
 
 
 @needs("adapters")
