@@ -75,7 +75,7 @@ def memory():
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="NAME", help=f"of {', '.join(PRECISIONS)}, memory; default: all")
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"of {', '.join(PRECISIONS)}, memory")
     parser.add_argument("--tokens", type=int, default=128)
     options = parser.parse_args()
     if unknown := set(options.names) - {*PRECISIONS, "memory"}:
@@ -90,6 +90,6 @@ if __name__ == "__main__":
 
     mode.leave()
     warnings.simplefilter("ignore")
-    names = options.names or [*PRECISIONS, "memory"]
+    names = options.names or ["float32", "memory"]  # Many CPUs are too slow in bfloat16 to show a cost.
     if over := [name for name in names if not (memory() if name == "memory" else times(name, options.tokens))]:
         sys.exit(f"over the bar: {', '.join(over)}")

@@ -16,6 +16,14 @@ class WithCopies(optim.SGD):
             weight.data.copy_(self.state[weight].setdefault("copy", weight.detach().float()).sub_(1e-6 * weight.grad))
 
 
+class RoundingAtRandom(optim.SGD):
+    """Most of its updates move nothing, and they add up all the same."""
+
+    def step(self):
+        for weight in self.param_groups[0]["params"]:
+            weight.data.view(-1)[0] -= 1e-3
+
+
 def by_hand(optimizer):
     class Schedule:
         peak, steps = optimizer.param_groups[0]["lr"], 0
@@ -47,6 +55,7 @@ def warm_up(steps):
         (optim.RMSprop, 3e-3, warm_up(2000), 0),
         (optim.AdamW, 0.0, None, 0),
         (WithCopies, 1e-6, None, 0),
+        (RoundingAtRandom, 1e-6, None, 0),
     ],
 )
 def test_the_verdict_goes_by_the_peak_rate(kind, rate, schedule, warnings, notices):
