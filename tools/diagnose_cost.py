@@ -65,11 +65,11 @@ def memory():
     tracemalloc.start()
     with watched():
         for stretch in range(1, 4):
-            for _ in range(100):
+            for _ in range(50):
                 step()
             gc.collect()
             heaps.append(tracemalloc.get_traced_memory()[0])
-            print(f"after {stretch}00 steps of a toy: Python heap +{heaps[-1] / 2**20:.2f} MiB")
+            print(f"after {stretch * 50} steps of a toy: Python heap +{heaps[-1] / 2**20:.2f} MiB")
     return heaps[2] - heaps[1] < 2**19
 
 

@@ -39,6 +39,18 @@ def test_a_healthy_run_keeps_its_bits_and_has_no_findings():
     assert watched.stderr.endswith("dtype-autofix: diagnose has no findings.\n"), watched.stderr
 
 
+def test_what_is_known_of_a_tensor_is_forgotten_with_it():
+    code = """import torch
+from dtype_autofix.diagnose import origins
+kept, batch = torch.ones(2).double(), [torch.ones(2) for _ in range(3000)]
+del batch
+for _ in range(6000):
+    torch.ones(2)
+assert len(origins.table.entries) < 1000 and origins.of(kept).how == "by a cast"
+"""
+    passes(diagnose("-c", code))
+
+
 def test_an_error_that_stands_keeps_its_advice():
     done = diagnose("-c", "import torch; torch.nn.Embedding(4, 2)(torch.ones(2) / 2)")
     assert done.returncode == 1 and "explain float_token_ids" in done.stderr and "torch.ops" not in done.stderr

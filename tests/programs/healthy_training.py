@@ -1,9 +1,8 @@
 """Makes infinities and wraps integers on purpose, trains a little, and prints the bits of the results."""
 
-import weakref
-
 import torch
 from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
 
 torch.manual_seed(0)
 model = nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8), nn.Dropout(), nn.Linear(8, 8))
@@ -17,9 +16,9 @@ for _ in range(3):
     optimizer.step()
 print([weight.tolist() for weight in model.parameters()], torch.rand(1).item())
 
-references = [weakref.ref(scores), weakref.ref(weights)]
+references = [StorageWeakRef(each.untyped_storage()) for each in (scores, weights)]
 del scores, weights
-assert not any(reference() is not None for reference in references), "a tensor is kept alive"
+assert all(reference.expired() for reference in references), "a tensor is kept alive"
 
 x = torch.randn(3, 5, 16)
 with torch.inference_mode(), torch.autocast("cpu", torch.bfloat16):

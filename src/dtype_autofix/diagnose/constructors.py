@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from dtype_autofix.diagnose import mode, operators, origins, places, tags
+from dtype_autofix.diagnose import mode, operators, origins, places
 from dtype_autofix.intercept import dispatch, rules, targets, tracing
 from dtype_autofix.intercept.calls import Call, Plan
 from dtype_autofix.numerics import casting
@@ -42,7 +42,6 @@ def _check_numbers(call: Call) -> None:
 
 
 def _note_origin(call: Call) -> None:
-    tags.put(call.outcome, None)
     origins.table.set(call.outcome, origins.Origin(call.outcome.dtype, places.here(), "from a buffer"))
 
 

@@ -1,7 +1,6 @@
-"""What the checks remember about a tensor. It is kept under the address of its storage, which keeps nothing alive.
+"""What the checks remember about a tensor. It is kept under the address of its storage, so views need no work.
 
-Views share a storage, and so need no work. An address is used again once its storage is freed, so each new result
-clears what was known of it.
+A weak reference keeps no memory of the storage alive, but does keep its address from being used again.
 """
 
 from __future__ import annotations
@@ -10,36 +9,47 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from dtype_autofix.diagnose.operators import Step
 
 UNWRITTEN = "memory that nothing has been written to"
-_MOST_ENTRIES = 2**15
+_FEWEST_BETWEEN_SWEEPS = 512
 
 address_of = getattr(torch._C, "_storage_address", lambda tensor: tensor.untyped_storage()._cdata)
+_tables: list[Table] = []
+_storages: dict[int, StorageWeakRef] = {}
+_next_sweep = _FEWEST_BETWEEN_SWEEPS
 
 
 class Table:
-    """It forgets the entries that have not been used for longest, so that it does not grow with the run."""
-
     def __init__(self) -> None:
-        self._recent: dict[int, Any] = {}
-        self._older: dict[int, Any] = {}
+        self.entries: dict[int, Any] = {}
+        _tables.append(self)
 
     def get(self, tensor: Tensor) -> Any:
-        value = self._recent.get(address := address_of(tensor))
-        if value is None and address in self._older:
-            self.set(tensor, value := self._older.get(address))
-        return value
+        return self.entries.get(address_of(tensor))
 
     def set(self, tensor: Tensor, value: Any) -> None:
-        self._older.pop(address := address_of(tensor), None)
+        address = address_of(tensor)
         if value is None:
-            self._recent.pop(address, None)
+            self.entries.pop(address, None)
             return
-        self._recent[address] = value
-        if len(self._recent) > _MOST_ENTRIES:
-            self._recent, self._older = {}, self._recent
+        self.entries[address] = value
+        if address not in _storages:
+            _storages[address] = StorageWeakRef(tensor.untyped_storage())
+            if len(_storages) > _next_sweep:
+                _forget_freed_storages()
+
+
+def _forget_freed_storages() -> None:
+    global _next_sweep
+    for address, reference in list(_storages.items()):
+        if reference.expired():
+            for table in _tables:
+                table.entries.pop(address, None)
+            _storages.pop(address, None)
+    _next_sweep = 2 * len(_storages) + _FEWEST_BETWEEN_SWEEPS
 
 
 _tags = Table()
