@@ -32,6 +32,6 @@ def look(step: Step, output: Tensor) -> None:
 
 
 def _is_cached(weight: Tensor) -> bool:
-    if not (weight.requires_grad and weight.is_leaf and weight.dtype is torch.float32):
+    if not (weight.requires_grad and weight.is_leaf and weight.dtype is torch.float32) or weight._is_view():
         return False
     return torch.is_autocast_cache_enabled() and _CASTS_BY_HAND.isdisjoint(places.calling_frame().f_code.co_names)
