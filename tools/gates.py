@@ -25,7 +25,6 @@ SHOWN, ABSENT, CANNOT_RUN = "repaired", "not needed", "inconclusive"
 ANY_TORCH = ["layer_input", "loss_dtypes", "numpy_bf16", "matmul", "index_write", "mask_arithmetic", "fill_overflow"]
 ANY_TORCH += ["half_kernels", "mixed_floats", "integer_masks", "integer_clamp", "narrow_ids"]
 ANY_TORCH += ["autocast_cache", "bf16_lost_updates", "bf16_master_weights"]
-FLOAT16_ON_THE_CPU = ["fp16_loss_mean", "fp16_sampling"]
 SDPA = ["sdpa_mask", "sdpa_qkv"]
 FLOAT16_TRAINING = ["grad_scaler", "fp16_epsilon", "fp16_master_weights"]
 TRANSFORMERS_4_8 = "transformers==4.8.2 tokenizers==0.10.3 huggingface-hub==0.0.12"
@@ -39,7 +38,9 @@ MATRIX = [
     *((f"torch_{name}", "2022", "", CANNOT_RUN) for name in SDPA),
     *((f"torch_{name}", stack, "", SHOWN) for name in FLOAT16_TRAINING for stack in ("early-2024", "newest")),
     *((f"torch_{name}", "2023", "", CANNOT_RUN) for name in FLOAT16_TRAINING),
-    *((f"torch_{name}", stack, "", SHOWN) for name in FLOAT16_ON_THE_CPU for stack in ("2024", "newest")),
+    *(("torch_fp16_loss_mean", stack, "", SHOWN) for stack in ("2024", "newest")),
+    *(("torch_fp16_sampling", stack, "", SHOWN) for stack in ("2024", "current")),
+    ("torch_fp16_sampling", "newest", "", ABSENT),
     ("torch_fsdp_4bit", "early-2024", "bitsandbytes==0.49.2", SHOWN),
     ("torch_fsdp_4bit", "current", "bitsandbytes==0.46.0", CANNOT_RUN),
     ("torch_fsdp_4bit", "newest", "", SHOWN),

@@ -3,7 +3,7 @@ from dtype_autofix.core.registry import Advice, Patch
 PATCH = Patch(
     summary="Clears autocast's stale casts of weights that a step has changed.",
     affected={"torch": ">=2.0"},
-    tested={"torch": "2.13.0"},
+    tested={"torch": "2.16.0"},
     targets=("torch",),
     fails_with="did not learn",
     advice=Advice(

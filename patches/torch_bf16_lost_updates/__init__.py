@@ -3,7 +3,7 @@ from dtype_autofix.core.registry import Advice, Patch
 PATCH = Patch(
     summary="Warns where most updates to bfloat16 weights are rounded away.",
     affected={"torch": ">=2.0"},
-    tested={"torch": "2.13.0"},
+    tested={"torch": "2.16.0"},
     targets=("torch",),
     fails_with="without a warning",
     only_warns=True,

@@ -3,7 +3,7 @@ from dtype_autofix.core.registry import Advice, Patch
 PATCH = Patch(
     summary="Steps float32 copies of bfloat16 weights, so that small updates add up.",
     affected={"torch": ">=2.0"},
-    tested={"torch": "2.13.0"},
+    tested={"torch": "2.16.0"},
     targets=("torch",),
     fails_with="the updates were lost",
     opt_in=True,

@@ -3,7 +3,7 @@ from dtype_autofix.core.registry import Advice, Patch
 PATCH = Patch(
     summary="Redoes in float32 a float16 loss whose sum or count overflows.",
     affected={"torch": ">=2.0"},
-    tested={"torch": "2.13.0"},
+    tested={"torch": "2.16.0"},
     targets=("torch",),
     fails_with="the loss is wrong",
     advice=Advice(

@@ -2,8 +2,8 @@ from dtype_autofix.core.registry import Advice, Patch
 
 PATCH = Patch(
     summary="Redraws a token of probability 0 that float16 sampling has picked.",
-    affected={"torch": ">=2.1"},
-    tested={"torch": "2.13.0"},
+    affected={"torch": ">=2.1,<2.16"},
+    tested={"torch": "2.16.0"},
     targets=("torch",),
     fails_with="probability 0",
     links=("https://github.com/pytorch/pytorch/issues/192812",),

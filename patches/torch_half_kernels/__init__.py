@@ -3,7 +3,7 @@ from dtype_autofix.core.registry import Advice, Patch
 PATCH = Patch(
     summary="Computes in float32 what has no half-precision kernel.",
     affected={"torch": ">=2.0"},
-    tested={"torch": "2.13.0"},
+    tested={"torch": "2.16.0"},
     targets=("torch",),
     fails_with="not implemented for|only supports floating-point",
     advice=Advice(

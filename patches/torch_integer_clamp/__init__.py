@@ -4,7 +4,7 @@ from dtype_autofix.core.wordings import INTEGER
 PATCH = Patch(
     summary="Clamps integers in place by a float bound that is a whole number.",
     affected={"torch": ">=2.0"},
-    tested={"torch": "2.13.0"},
+    tested={"torch": "2.16.0"},
     targets=("torch",),
     fails_with="can't be cast to the desired output type",
     advice=Advice(

@@ -4,7 +4,7 @@ from dtype_autofix.core.wordings import FLOAT, FLOATS_DIFFER
 PATCH = Patch(
     summary="Promotes mixed floats in lerp, grid_sample, solvers and others.",
     affected={"torch": ">=2.0"},
-    tested={"torch": "2.13.0"},
+    tested={"torch": "2.16.0"},
     targets=("torch",),
     fails_with="for `end`",
     advice=Advice(

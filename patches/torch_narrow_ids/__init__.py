@@ -4,7 +4,7 @@ from dtype_autofix.core.wordings import NARROW_IDS, NOT_AN_INDEX
 PATCH = Patch(
     summary="Widens ids in a narrow or unsigned integer dtype to int64.",
     affected={"torch": ">=2.0"},
-    tested={"torch": "2.13.0"},
+    tested={"torch": "2.16.0"},
     targets=("torch",),
     fails_with="'indices' to have one of",
     advice=Advice(

@@ -142,6 +142,7 @@ def test_a_small_loss_is_not_read(targets, reads, monkeypatch):
     assert len(seen) == reads
 
 
+@pytest.mark.patch("torch_fp16_sampling")
 @pytest.mark.parametrize("count", [1, 3])
 def test_only_a_wrong_draw_is_redone_and_the_random_stream_is_kept(count, notices):
     probabilities = torch.zeros(500, 150_000, dtype=torch.float16)

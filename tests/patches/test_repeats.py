@@ -135,6 +135,7 @@ def test_a_mask_that_numpy_rewrites_is_read_again():
         assert torch.equal(attend(X, X, X, mask), attend(X, X, X, torch.tensor([True, False]).expand(2, 2)))
 
 
+@needs("torch", "<2.16")
 def test_a_trace_holds_the_cast(forward):
     layer = nn.Linear(4, 4)
     assert torch.equal(torch.jit.trace(layer, X)(X * 2), layer((X * 2).float()))

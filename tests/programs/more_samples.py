@@ -25,7 +25,8 @@ def make_calls_that_torchs_samples_lack():
     F.embedding(index, x.clone(), max_norm=1.0), F.one_hot(index), F.pdist(x), torch.unique(x, dim=0)
     F.max_pool1d(x, 1, return_indices=True), F.max_pool2d(image, 1, return_indices=True), F.max_pool2d(image, 1)
     F.max_pool3d(volume, 1, return_indices=True), F.max_pool3d(volume, 1), F.max_pool1d(x, 1), F.dropout2d(image)
-    for mode in "bilinear", "bicubic":
+    x.clone().fill_diagonal_(0), torch._standard_gamma(x), torch._sample_dirichlet(x), torch.binomial(x * 4, x / 2)
+    for mode in "bilinear", "bicubic", *(["lanczos"] if torch.__version__ >= "2.13" else []):
         F.interpolate(image, 2, mode=mode, antialias=True)
     for each in x[None], image, volume:
         F.interpolate(each, 2, mode="nearest-exact"), F.interpolate(each, 2)

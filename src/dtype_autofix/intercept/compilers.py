@@ -23,6 +23,7 @@ _TABLES_OF_BUILTINS = {
     "torch.ao.quantization.qconfig_mapping": ["_FIXED_QPARAMS_OP_TO_OBSERVER"],
     "torch.masked.maskedtensor.reductions": ["TORCH_REDUCE_MAP", "TORCH_REDUCE_FNS"],
     "torch._library.utils": ["_RANDOM_FUNCTIONS"],
+    "torch._higher_order_ops.flex_gemm": ["FLEX_GEMM_OP_ALIASES"],
 }
 _originals: dict[int, Function] = {}
 """By the id of their wrappers."""
