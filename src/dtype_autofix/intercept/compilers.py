@@ -25,6 +25,8 @@ _TABLES_OF_BUILTINS = {
     "torch._library.utils": ["_RANDOM_FUNCTIONS"],
     "torch._higher_order_ops.flex_gemm": ["FLEX_GEMM_OP_ALIASES"],
 }
+_GETS_AN_ATTRIBUTE = {"var_getattr", "tp_getattro_impl"}
+"""One method of dynamo, which has the second name from torch 2.14."""
 _originals: dict[int, Function] = {}
 """By the id of their wrappers."""
 _wrappers: list[Function] = []
@@ -95,8 +97,8 @@ def _adapt_dynamo(dynamo: ModuleType) -> None:
     subclasses = getattr(
         sys.modules.get("torch._dynamo.variables.torch_function"), "TensorWithTFOverrideVariable", None
     )
-    if subclasses and "var_getattr" in vars(subclasses):
-        targets.watch(subclasses, "var_getattr", dispatch.BEFORE, functools.partial(_get_as_a_method, subclasses))
+    for name in _GETS_AN_ATTRIBUTE.intersection(vars(subclasses) if subclasses else ()):
+        targets.watch(subclasses, name, dispatch.BEFORE, functools.partial(_get_as_a_method, subclasses, name))
 
 
 def _skip_as_a_builtin(call: Call) -> Plan | None:
@@ -107,12 +109,12 @@ def _skip_as_a_builtin(call: Call) -> Plan | None:
     return Plan(call=Call(sys.modules["torch._dynamo.trace_rules"].SkipResult, (True, "it wraps a builtin"), {}))
 
 
-def _get_as_a_method(owner: type, call: Call) -> Plan | None:
+def _get_as_a_method(owner: Any, getter: str, call: Call) -> Plan | None:
     """On a subclass, dynamo takes any attribute of Tensor that is not a builtin method for a property."""
     variable, _, name = call.args
     if not inspect.ismethoddescriptor(_originals.get(id(inspect.getattr_static(variable.class_type, name, None)))):
         return None
-    return Plan(call=Call(super(owner, variable).var_getattr, call.args[1:], {}))  # type: ignore[arg-type]
+    return Plan(call=Call(getattr(super(owner, variable), getter), call.args[1:], {}))
 
 
 def _register_operator(jit: ModuleType, wrapper: Function, original: Function) -> None:
