@@ -140,6 +140,8 @@ def operator_runs(info, precision):
     if info.supports_dtype(dtype, "cpu"):
         torch.manual_seed(0)
         for sample in info.sample_inputs("cpu", dtype, requires_grad=info.supports_autograd):
+            if sample.kwargs.get("driver") == "gelsy":  # Its bits differ from call to call, with no package at all.
+                continue
             for variant in filter(None, (info.op, info.method_variant)):
                 yield functools.partial(run_operator, variant, sample)
             if info.inplace_variant and isinstance(sample.input, torch.Tensor):
