@@ -191,9 +191,9 @@ def test_every_folder_keeps_the_contract(advice):
     sections = ["Symptom", "Cause", *(["Repair"] if patch else []), "Left alone", "Fix by hand"]
     assert headings == [f"# {advice.id}", *(f"## {section}" for section in sections)]
     assert f"{advice.id}/README.md" in (ROOT / ("README.md" if patch else "docs/advice.md")).read_text()
-    assert not re.search(r"(?<!\\)[*+]|,}", " ".join([*advice.errors, *advice.shared_errors])), (
-        "an unbounded repetition"
-    )
+    patterns = " ".join([*advice.errors, *advice.shared_errors])
+    assert not re.search(r"(?<!\\)[*+]|,}", patterns), "an unbounded repetition"
+    assert not re.search(r"\\[A-Z]", patterns), "an escape that means something else in lower case"
     if patch:
         assert (advice.folder / "reproduce.py").is_file() and patch.tested.keys() == patch.affected.keys()
         assert patch.id.partition("_")[0] == patch.targets[0].partition(".")[0]

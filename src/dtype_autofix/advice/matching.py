@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import collections
 import re
+import string
 from collections.abc import Callable, Sequence
 
 from dtype_autofix.advice import pages, tracebacks
 from dtype_autofix.core import gates, registry
 
 _FLAGS = re.VERBOSE | re.IGNORECASE
+_TO_LOWER_CASE = str.maketrans(string.ascii_uppercase, string.ascii_lowercase)  # lower() can change the length.
 _LONGEST_QUESTION = 200
 _FILLERS = """
     a an the my i is are was in on of to with under when why does get gets got become becomes goes and error dtype torch
@@ -23,12 +25,7 @@ def find(text: str, frames: Sequence[str] = (), dtypes: Sequence[str] = ()) -> l
     `frames` is the traceback, where that is not part of the text. `dtypes` are those of the call that raised.
     """
     text = tracebacks.squeezed(text)
-    matches = [
-        (match, advice, pattern in advice.errors)
-        for advice in pages.all_advice().values()
-        for pattern in (*advice.errors, *advice.shared_errors)
-        for match in collections.deque(re.finditer(pattern, text, _FLAGS), maxlen=1)
-    ]
+    matches = _last_matches(text)
     if not matches:
         return []
     last_start = max(match.start() for match, _, _ in matches)
@@ -49,6 +46,17 @@ def find(text: str, frames: Sequence[str] = (), dtypes: Sequence[str] = ()) -> l
 
     ranked = {advice.id: advice for _, advice, _ in sorted(matches, key=fit, reverse=True)}
     return [_with_the_fitting_fix(advice, call + text[start : start + 300]) for advice in ranked.values()]
+
+
+def _last_matches(text: str) -> list[tuple[re.Match[str], registry.Advice, bool]]:
+    """The last match of each pattern, its page, and whether the message is typical of that page."""
+    lower_case = text.translate(_TO_LOWER_CASE)  # With IGNORECASE, re cannot skip ahead to a pattern's first letters.
+    return [
+        (match, advice, pattern in advice.errors)
+        for advice in pages.all_advice().values()
+        for pattern in (*advice.errors, *advice.shared_errors)
+        for match in collections.deque(re.finditer(pattern.lower(), lower_case, re.VERBOSE), maxlen=1)
+    ]
 
 
 def _with_the_fitting_fix(advice: registry.Advice, text: str) -> registry.Advice:

@@ -20,7 +20,8 @@ class Advice(NamedTuple):
     errors: tuple[str, ...]
     """Regular expressions for the fault's messages. White space in them is ignored, and so is letter case.
 
-    Every repetition in them has an upper bound, so that a search takes time in proportion to the text.
+    Every repetition in them has an upper bound, so that a search takes time in proportion to the text. They are
+    searched for in lower case, so they hold no escape with a capital letter.
     """
     meaning: str
     by_hand: str
