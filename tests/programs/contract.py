@@ -174,9 +174,6 @@ def use(file):
             # These are slow, and alike for all wrappers of one kind.
             if name.startswith("compile ") and (number % 16 or "empty" in path):
                 continue
-            # Dynamo makes no graph of such a private builtin by itself, and does of its wrapper. No program asks it to.
-            if name == "compile itself" and path.startswith("_VF."):
-                continue
             torch.manual_seed(0)
             call.sample = copy.deepcopy(sample)
             tensors = [leaf for leaf in tree_flatten(call.sample)[0] if isinstance(leaf, torch.Tensor)]
