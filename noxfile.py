@@ -103,9 +103,10 @@ def lint(session):
 def pythons(session):
     """Start-up, the engine and the CLI, which need no torch, on each Python and on both major versions of wrapt."""
     install_wheel(session)
-    for wrapt in ("wrapt<2", "wrapt>=2"):
-        session.install("pytest", "coverage", wrapt)
-        run_tests(session, "tests/core")
+    session.install("pytest", "coverage", "wrapt>=2")
+    run_tests(session, "tests/core")
+    session.install("wrapt<2")
+    run_tests(session, "tests/core/test_engine.py", "tests/core/test_audit.py")  # The commands do not import wrapt.
 
 
 @nox.session

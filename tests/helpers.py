@@ -1,4 +1,5 @@
 import contextlib
+import json
 import os
 import re
 import subprocess
@@ -8,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from dtype_autofix.cli import verify
 from dtype_autofix.core import gates
 
 ROOT = Path(__file__).parents[1]
@@ -32,6 +34,12 @@ def passes(done):
 
 def run_program(name, *arguments, **options):
     return passes(run(ROOT / "tests/programs" / f"{name}.py", *arguments, **options))
+
+
+def run_in_forks(scripts, **variables):
+    """Importing torch takes longer than most scripts do."""
+    results = json.loads(run_program("each_in_a_fork", *scripts, **variables).stdout)
+    return [verify.Run(status == 0, stderr) for status, stderr in results.values()]
 
 
 def diagnose(*arguments, **variables):

@@ -6,7 +6,7 @@ import pytest
 
 from dtype_autofix.advice import lines, pages
 from dtype_autofix.core import gates, registry
-from helpers import has, run_program, shows_its_fault
+from helpers import has, run_in_forks, shows_its_fault
 
 WITHOUT_CODE = {
     *("deepspeed_bloom_mask", "deepspeed_zero_nonfinite"),  # The fix is another release, which `nox -s gates` runs.
@@ -46,7 +46,8 @@ def test_each_fix_by_hand_works_with_the_package_off(tmp_path):
     scripts = [tmp_path / f"{name}.py" for name in WITH_CODE if runs_here(name)]
     for script in scripts:
         script.write_text(fixed(script.stem))
-    assert run_program("each_in_a_fork", *scripts, DTYPE_AUTOFIX="off").stdout.count("passed") == len(scripts) > 20
+    runs = run_in_forks(scripts, DTYPE_AUTOFIX="off")
+    assert len(runs) > 20 and [run.stderr for run in runs if not run.passed] == []
 
 
 @pytest.mark.parametrize("name", TOPICS)
