@@ -1,5 +1,6 @@
 """Runs a function on two ranks over gloo on loopback."""
 
+import gc
 import logging
 import os
 import socket
@@ -25,4 +26,5 @@ def _start(rank, work, port, arguments):
 def on_two_ranks(work, *arguments):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
+    gc.freeze()  # DeepSpeed collects garbage several times for each engine, which is slow among all of torch's objects.
     torch.multiprocessing.start_processes(_start, (work, port, arguments), nprocs=2, start_method="fork")
