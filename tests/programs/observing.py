@@ -6,6 +6,9 @@ import numpy as np
 import torch
 import torch._dynamo
 
+# Dynamo flushes the CPU's caches to time each graph's guards for its log, which takes longer than compiling these.
+torch._dynamo.guards.profile_guard_manager = lambda *arguments: 0.0
+
 
 def digest(value):
     if isinstance(value, (tuple, list)):
