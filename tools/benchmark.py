@@ -1,11 +1,13 @@
 """Measures what the package costs, and fails where a cost is over its bar.
 
 Steps are timed in one process, with the wrappers swapped in and out, so that the machine's noise cancels. The control
-is the baseline once more, so its distance from 1 is the noise that is left.
+is the baseline once more, so its distance from 1 is the noise that is left. Each measure has a new process, since a
+repair leaves a shortcut behind that would slow the next program down.
 """
 
 import argparse
 import logging
+import multiprocessing
 import os
 import platform
 import resource
@@ -18,6 +20,7 @@ import tempfile
 import time
 import tracemalloc
 import venv
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -36,6 +39,15 @@ start = time.perf_counter()
 import torch
 print(sum(spent), time.perf_counter() - start - sum(spent))
 """
+
+
+def in_a_new_process(measure, *args):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), quieten_notices) as process:
+        return process.submit(measure, *args).result()
+
+
+def quieten_notices():
+    logging.getLogger("dtype_autofix").setLevel(logging.ERROR)
 
 
 def compare(title, baseline, contender, rounds, bar):
@@ -86,16 +98,14 @@ def healthy(size, device, rounds, repeats):
     return all(verdicts)
 
 
-def repaired():
+def repaired(title):
     import torch
 
     import workloads
 
-    verdicts = []
     with torch.no_grad():
-        for title, (written, by_hand) in workloads.faults(workloads.llama("135m")).items():
-            verdicts.append(compare(title, timer(by_hand, False, 1), timer(written, True, 1), 20, REPAIRED_BAR))
-    return all(verdicts)
+        written, by_hand = workloads.faults(workloads.llama("135m"))[title]
+        return compare(title, timer(by_hand, False, 1), timer(written, True, 1), 40, REPAIRED_BAR)
 
 
 def start_up():
@@ -142,12 +152,12 @@ def memory():
 
 
 BENCHMARKS = {
-    "start": start_up,
-    "import": import_hook,
-    "healthy": lambda: healthy("toy", "cpu", (1500, 150), 3),
-    "repaired": repaired,
-    "memory": memory,
-    "gpu": lambda: healthy("1b", "cuda", (60, 60), 3),
+    "start": [(start_up,)],
+    "import": [(import_hook,)],
+    "healthy": [(healthy, "toy", "cpu", (1500, 150), 3)],
+    "repaired": [(repaired, title) for title in ("a float32 head", "an integer mask", "float32 embeddings")],
+    "memory": [(memory,)],
+    "gpu": [(healthy, "1b", "cuda", (60, 60), 3)],
 }
 
 if __name__ == "__main__":
@@ -156,7 +166,7 @@ if __name__ == "__main__":
     names = parser.parse_args().names or [name for name in BENCHMARKS if name != "gpu"]
     if unknown := set(names) - set(BENCHMARKS):
         parser.error(f"no benchmark is called {', '.join(unknown)}")
-    logging.getLogger("dtype_autofix").setLevel(logging.ERROR)
-    print(platform.platform(), f"Python {platform.python_version()}")
-    if over := [name for name in names if not BENCHMARKS[name]()]:
+    print(platform.platform(), f"Python {platform.python_version()}", flush=True)
+    verdicts = {name: [in_a_new_process(*measure) for measure in BENCHMARKS[name]] for name in names}
+    if over := [name for name in names if not all(verdicts[name])]:
         sys.exit(f"over the bar: {', '.join(over)}")
