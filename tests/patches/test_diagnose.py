@@ -51,6 +51,21 @@ assert len(origins.table.entries) < 1000 and origins.of(kept).how == "by a cast"
     passes(diagnose("-c", code))
 
 
+def test_an_operator_that_cannot_be_redone_says_so_and_gets_a_fix_for_its_dtype():
+    code = """import torch
+library = torch.library.Library("mine", "DEF")
+library.define("ratio(Tensor x) -> Tensor")
+library.impl("ratio", lambda x: (x + 1 - 1) / (x + 1 - 1), "CPU")
+torch.ops.mine.ratio(torch.tensor(1e-4).bfloat16()).item()
+torch.ops.mine.ratio(torch.tensor(1e-4).half()).item()
+torch.zeros(()).bfloat16().div_(0).item()
+"""
+    in_bfloat16, in_float16, in_place = re.findall(r"nan at .*", passes(diagnose("-c", code)).stderr)[:3]
+    assert "could not be redone in float32. Fix by hand: compute this in float32" in in_bfloat16
+    assert "could not be redone in float32. Fix by hand: use bfloat16" in in_float16
+    assert "NaN in float32 too" in in_place
+
+
 def test_an_error_that_stands_keeps_its_advice():
     done = diagnose("-c", "import torch; torch.nn.Embedding(4, 2)(torch.ones(2) / 2)")
     assert done.returncode == 1 and "explain float_token_ids" in done.stderr and "torch.ops" not in done.stderr

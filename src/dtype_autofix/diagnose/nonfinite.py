@@ -151,8 +151,9 @@ def _new_cause(step: Step, output: Tensor, has_nan: bool, earlier: Cause | None)
     if earlier or not has_nan:
         return None
     name = step.operator.name
-    if wide is None and output.dtype is torch.float16:
-        message, by_hand = f"{name} made NaN, and could not be redone in float32.", overflow.BY_HAND
+    # The in-place operators that are checked by their sum give NaN for the same operands in bfloat16 as in float32.
+    if wide is None and output.dtype in casting.HALVES and step.sum_before is None:
+        message, by_hand = f"{name} made NaN, and could not be redone in float32.", overflow.by_hand(output.dtype)
     else:
         where = "in float32 too" if output.dtype is not torch.float64 else "even in float64"
         message = f"{name} made NaN from operands that had none. It is NaN {where}, so this is not the dtype's fault."

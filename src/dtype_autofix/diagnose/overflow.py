@@ -12,13 +12,17 @@ from dtype_autofix.diagnose.findings import Finding
 from dtype_autofix.diagnose.operators import Step
 from dtype_autofix.numerics import casting
 
-BY_HAND = "use bfloat16, or compute this in float32: call .float() on its operands, outside autocast."
 LIMIT = torch.finfo(torch.float16).max
 _GROWING = ("exp", "exp2", "expm1", "pow", "cosh", "sinh")
 _ABSORBING = ("tanh", "sigmoid", "erf", "where", "masked_fill", "tril", "triu")
 _ABSORBING_AN_EXPONENTIAL = ("clamp", "clamp_max", "minimum", "reciprocal")
 _LOWEST_SCORE = -9000
 """Masks hold -1e4 or less."""
+
+
+def by_hand(dtype: torch.dtype) -> str:
+    widen = "compute this in float32: call .float() on its operands, outside autocast."
+    return f"use bfloat16, or {widen}" if dtype is torch.float16 else widen
 
 
 def in_float32(step: Step, output: Tensor) -> Tensor | None:
@@ -42,7 +46,7 @@ def cause_of(step: Step, output: Tensor, wide: Tensor) -> Cause | None:
     else:
         message = f"a value inside {what} overflowed {dtype}, whose limit is {limit:g}, or was rounded to 0."
         sizes = f"In float32 the result is finite, and reaches {size:.6g}."
-    finding = Finding("overflow", name, output.dtype, message, BY_HAND, sizes)
+    finding = Finding("overflow", name, output.dtype, message, by_hand(output.dtype), sizes)
     if size > limit and _hides_scores(step, lost, output):
         return Cause(finding)
     if size > limit and name in _GROWING and not places.in_backward():
