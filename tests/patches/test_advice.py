@@ -1,5 +1,6 @@
 """Real errors from the installed torch lead to the right page, raised or pasted."""
 
+import inspect
 import traceback
 
 import pytest
@@ -122,6 +123,15 @@ def test_other_errors_get_nothing(fault):
     with pytest.raises(Exception) as caught:
         fault()
     assert lines.advice_for(caught.value) == []
+
+
+@needs("torch", ">=2.1")
+@pytest.mark.parametrize(("weights", "is_advised"), [([-1.0, 1.0], False), ([float("nan"), 1.0], True)])
+def test_sampling_gets_advice_only_for_nan_where_it_has_no_wrapper(weights, is_advised):
+    sample, weights = inspect.unwrap(torch.multinomial), torch.tensor(weights)
+    with pytest.raises(RuntimeError, match="probability tensor") as caught:
+        sample(weights, 1)
+    assert bool(lines.advice_for(caught.value)) is is_advised
 
 
 def test_the_traceback_and_the_exit_code_stay_and_advice_follows(tmp_path):

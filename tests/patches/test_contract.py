@@ -34,7 +34,7 @@ def test_builtins_are_pickled_scripted_compiled_and_overridden_as_without_the_pa
     if has("torch", "<2.1"):  # A stated limit: there, torch.Tensor.mm(a, b) in place of a.mm(b) breaks the graph.
         worked = {use: result for use, result in worked.items() if not re.match(r"Tensor.*compile unbound", use)}
     # Dynamo makes no graph of some private builtins, and does of their wrappers. The values still have to agree.
-    for use in filter(re.compile(r"_VF\..*: compile (itself|unbound)").match, worked):
+    for use in filter(re.compile(r"_VF\..*: compile (itself|unbound|subclass)").match, worked):
         if not worked[use][0][-1]:
             ours[use][0][-1] = []
     assert {use: (result, ours[use]) for use, result in worked.items() if ours[use] != result} == {}

@@ -6,8 +6,11 @@ from dtype_autofix.core.registry import Advice
 
 def _may_hold_nan(operands: Mapping[str, Any]) -> bool:
     """multinomial says the same of negative numbers. A GPU cannot be read once its assertion has failed."""
-    probabilities = operands.get("input")
-    return probabilities is None or not probabilities.is_cpu or not probabilities.isfinite().all()
+    # Where it has no wrapper, only the statement's variables are known. Finite ones in float16 may have overflowed.
+    floats = [each for each in operands.values() if each.is_floating_point()]
+    if not floats or ("input" not in operands and any(str(each.dtype) == "torch.float16" for each in floats)):
+        return True
+    return not all(each.is_cpu and each.isfinite().all() for each in floats)
 
 
 ADVICE = Advice(
