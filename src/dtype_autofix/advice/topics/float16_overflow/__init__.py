@@ -1,14 +1,15 @@
 from collections.abc import Mapping
 from typing import Any
 
+from dtype_autofix.core.events import dtype_name
 from dtype_autofix.core.registry import Advice
 
 
 def _may_hold_nan(operands: Mapping[str, Any]) -> bool:
     """multinomial says the same of negative numbers. A GPU cannot be read once its assertion has failed."""
-    # Where it has no wrapper, only the statement's variables are known. Finite ones in float16 may have overflowed.
     floats = [each for each in operands.values() if each.is_floating_point()]
-    if not floats or ("input" not in operands and any(str(each.dtype) == "torch.float16" for each in floats)):
+    # Where it has no wrapper, only the statement's variables are known. Finite ones in float16 may have overflowed.
+    if not floats or ("input" not in operands and any(dtype_name(each.dtype) == "float16" for each in floats)):
         return True
     return not all(each.is_cpu and each.isfinite().all() for each in floats)
 
