@@ -98,14 +98,14 @@ def healthy(size, device, rounds, repeats):
     return all(verdicts)
 
 
-def repaired(title):
+def repaired(title, size, device, rounds):
     import torch
 
     import workloads
 
     with torch.no_grad():
-        written, by_hand = workloads.faults(workloads.llama("135m"))[title]
-        return compare(title, timer(by_hand, False, 1), timer(written, True, 1), 40, REPAIRED_BAR)
+        written, by_hand = workloads.faults(workloads.llama(size, device))[title]
+        return compare(f"{title}, {size}", timer(by_hand, False, 1), timer(written, True, 1), rounds, REPAIRED_BAR)
 
 
 def start_up():
@@ -151,13 +151,14 @@ def memory():
     return heaps[2] - heaps[1] < 10_000
 
 
+FAULTS = ("a float32 head", "an integer mask", "float32 embeddings")
 BENCHMARKS = {
     "start": [(start_up,)],
     "import": [(import_hook,)],
     "healthy": [(healthy, "toy", "cpu", (1500, 150), 3)],
-    "repaired": [(repaired, title) for title in ("a float32 head", "an integer mask", "float32 embeddings")],
+    "repaired": [(repaired, title, "135m", "cpu", 40) for title in FAULTS],
     "memory": [(memory,)],
-    "gpu": [(healthy, "1b", "cuda", (60, 60), 3)],
+    "gpu": [(healthy, "1b", "cuda", (60, 30), 3), *((repaired, title, "1b", "cuda", 100) for title in FAULTS)],
 }
 
 if __name__ == "__main__":

@@ -21,6 +21,7 @@ def main():
     parser.add_argument("--sample", type=int, help="take this many subjects of each kind, and not all")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--only", nargs="+", default=[], metavar="SUBJECT", help="such as model/llama, or op for all")
+    parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
     parser.add_argument("--plant", action="store_true", help="plant a fault, to show that the comparison can fail")
     parser.add_argument("--worker", type=Path, help=argparse.SUPPRESS)
     args = parser.parse_args()
@@ -37,6 +38,7 @@ def main():
 
 def start_worker(mode, path):
     variables = {"DTYPE_AUTOFIX": mode, "OMP_NUM_THREADS": "1", "PYTHONHASHSEED": "0", "HF_HUB_OFFLINE": "1"}
+    variables["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
     command = [sys.executable, *sys.argv, "--worker", path]
     if mode == "diagnose":
         command, variables["DTYPE_AUTOFIX"] = [sys.executable, "-m", "dtype_autofix", "diagnose", "--", *command], "on"
@@ -66,9 +68,13 @@ def judge(off, on):
 
 
 def observe_all(args):
+    import torch
+
     import subjects
 
     warnings.simplefilter("ignore")
+    # A GPU adds in an order that differs from run to run. Kernels that cannot be told otherwise now raise.
+    torch.use_deterministic_algorithms(args.device == "cuda")
     if args.plant and os.environ["DTYPE_AUTOFIX"] != "off":
         plant_fault()
     results = {}
@@ -78,8 +84,8 @@ def observe_all(args):
             names = random.Random(args.seed).sample(names, min(args.sample, len(names)))
         for name in names:
             for precision in PRECISIONS:
-                for number, run in enumerate(kind[name](precision)):
-                    results[f"{name} {precision} #{number}"] = observe(run, precision)
+                for number, run in enumerate(kind[name](precision, args.device)):
+                    results[f"{name} {precision} #{number}"] = observe(run, precision, args.device)
     return results
 
 
@@ -96,7 +102,7 @@ def plant_fault():
         change.apply("the planted fault")
 
 
-def observe(run, precision):
+def observe(run, precision, device):
     import numpy
     import torch
 
@@ -106,13 +112,14 @@ def observe(run, precision):
     for seed in torch.manual_seed, numpy.random.seed, random.seed:
         seed(0)
     try:
-        with torch.autocast("cpu", torch.bfloat16, enabled=precision == "autocast"):
+        with torch.autocast(device, torch.bfloat16, enabled=precision == "autocast"):
             output, leaves = run()
         outputs = [leaf for leaf in torch.utils._pytree.tree_leaves(output) if isinstance(leaf, torch.Tensor)]
         losses = [each.to_dense().abs().float().square().sum() for each in outputs if each.requires_grad]
         leaves = [leaf for leaf in leaves if leaf.requires_grad]
         gradients = torch.autograd.grad(sum(losses), leaves, allow_unused=True) if losses and leaves else ()
-        tensors = [*outputs, *(gradient for gradient in gradients if gradient is not None), torch.get_rng_state()]
+        random_state = torch.cuda.get_rng_state() if device == "cuda" else torch.get_rng_state()
+        tensors = [*outputs, *(gradient for gradient in gradients if gradient is not None), random_state]
         result = {"digest": digest(tensors)}
     except Exception as error:
         result = {"error": f"{type(error).__name__}: {error}"[:120]}
@@ -125,7 +132,7 @@ def digest(tensors):
     total = hashlib.sha256()
     for tensor in tensors:
         total.update(f"{tensor.dtype}{tensor.shape}".encode())
-        flat = tensor.detach().to_dense().resolve_conj().resolve_neg().flatten()
+        flat = tensor.detach().to_dense().resolve_conj().resolve_neg().flatten().cpu()
         flat = flat.clone(memory_format=torch.contiguous_format)
         total.update(flat.view(torch.uint8).numpy().tobytes())
     return total.hexdigest()

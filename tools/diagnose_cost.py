@@ -30,13 +30,13 @@ def watched():
     leave()
 
 
-def times(precision, tokens):
+def times(precision, tokens, device):
     import torch
     from transformers.debug_utils import DebugUnderflowOverflow
 
     import workloads
 
-    model = workloads.llama("135m").to(torch.bfloat16 if precision == "bfloat16" else torch.float32)
+    model = workloads.llama("135m", device).to(torch.bfloat16 if precision == "bfloat16" else torch.float32)
     DebugUnderflowOverflow(hooked := copy.deepcopy(model))
     step, hooked_step = (workloads.train(each, precision == "autocast", tokens) for each in (model, hooked))
     contenders = {
@@ -51,6 +51,7 @@ def times(precision, tokens):
             with context():
                 start = time.perf_counter()
                 run()
+                torch.get_device_module(device).synchronize()
                 seconds[name].append(time.perf_counter() - start)
     plain = seconds.pop("plain")[1:]
     ratios = {name: statistics.median(a / b for a, b in zip(each[1:], plain)) for name, each in seconds.items()}
@@ -77,6 +78,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"of {', '.join(PRECISIONS)}, memory")
     parser.add_argument("--tokens", type=int, default=128)
+    parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
     options = parser.parse_args()
     if unknown := set(options.names) - {*PRECISIONS, "memory"}:
         parser.error(f"no benchmark is called {', '.join(unknown)}")
@@ -91,5 +93,6 @@ if __name__ == "__main__":
     mode.leave()
     warnings.simplefilter("ignore")
     names = options.names or ["float32", "memory"]  # Many CPUs are too slow in bfloat16 to show a cost.
-    if over := [name for name in names if not (memory() if name == "memory" else times(name, options.tokens))]:
+    verdicts = {name: memory() if name == "memory" else times(name, options.tokens, options.device) for name in names}
+    if over := [name for name in names if not verdicts[name]]:
         sys.exit(f"over the bar: {', '.join(over)}")

@@ -14,18 +14,18 @@ from dtype_autofix.core.settings import FINDINGS_VARIABLE
 PRECISIONS, STEPS = ("bfloat16", "float16 autocast"), 2
 
 
-def infer_and_train(model, inputs, precision):
+def infer_and_train(model, inputs, precision, device):
     import torch
 
     import subjects
 
     is_mixed = precision == "float16 autocast"
-    with torch.no_grad(), torch.autocast("cpu", torch.float16, enabled=is_mixed):
+    with torch.no_grad(), torch.autocast(device, torch.float16, enabled=is_mixed):
         model.eval()(**inputs)
     optimizer = torch.optim.AdamW(model.train().parameters(), lr=1e-3)
-    scaler = torch.amp.GradScaler("cpu", enabled=is_mixed)
+    scaler = torch.amp.GradScaler(device, enabled=is_mixed)
     for _ in range(STEPS):
-        with torch.autocast("cpu", torch.float16, enabled=is_mixed):
+        with torch.autocast(device, torch.float16, enabled=is_mixed):
             output = model(**inputs)
         results = subjects.tensors_in(dict(output) if isinstance(output, dict) else output)
         first = next(each for each in results if each.requires_grad)
@@ -37,7 +37,7 @@ def infer_and_train(model, inputs, precision):
         optimizer.zero_grad()
 
 
-def findings_of(name, precision, sizes):
+def findings_of(name, precision, sizes, device):
     """None if the architecture does not run in this precision."""
     import torch
 
@@ -48,7 +48,7 @@ def findings_of(name, precision, sizes):
     findings.forget()  # Every architecture is called from the same line, which would be told of only once.
     with contextlib.redirect_stderr(io.StringIO()) as said:
         try:
-            infer_and_train(*subjects.toy_model(name, precision, sizes), precision)
+            infer_and_train(*subjects.toy_model(name, precision, sizes, device), precision, device)
         except Exception:
             return None
         finally:
@@ -57,7 +57,7 @@ def findings_of(name, precision, sizes):
     return [f"{kind} {rest}" for _, kind, rest in lines if not kind.startswith(("torch_", "dtype_origin"))]
 
 
-def check(only):
+def check(only, device):
     import subjects
 
     warnings.simplefilter("ignore")
@@ -67,7 +67,7 @@ def check(only):
             continue
         tally["architectures"] += 1
         for precision in PRECISIONS:
-            found = findings_of(name, precision, sizes)
+            found = findings_of(name, precision, sizes, device)
             tally["runs that raise" if found is None else "runs with findings" if found else "clean runs"] += 1
             for line in found or ():
                 print(f"{name}, {precision}: {line}", flush=True)
@@ -78,8 +78,9 @@ def check(only):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("only", nargs="*", metavar="ARCHITECTURE", help="such as llama; default: all")
-    only = parser.parse_args().only
+    parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
+    args = parser.parse_args()
     if FINDINGS_VARIABLE in os.environ:
-        sys.exit(check(only))
+        sys.exit(check(args.only, args.device))
     command = [sys.executable, "-m", "dtype_autofix", "diagnose", "--", sys.executable, *sys.argv]
     sys.exit(subprocess.call(command, env={**os.environ, "OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1"}))

@@ -63,12 +63,13 @@ def operators():
     return {name: functools.partial(operator_calls, info) for name, info in zip(names, op_db) if name != ROUNDED}
 
 
-def operator_calls(info):
+def operator_calls(info, device):
     samples = []
     torch.manual_seed(0)
-    if info.supports_dtype(FLOAT, "cpu"):
+    if info.supports_dtype(FLOAT, device):
         with contextlib.suppress(Exception):  # Some need libraries that are not installed.
-            samples = list(itertools.islice(info.sample_inputs("cpu", FLOAT, requires_grad=info.supports_autograd), 60))
+            every = info.sample_inputs(device, FLOAT, requires_grad=info.supports_autograd)
+            samples = list(itertools.islice(every, 60))
     variants = {"": info.op, "method, ": info.method_variant, "in place, ": info.inplace_variant}
     for sample in some(samples, lambda sample: (sample.input, sample.args, sample.kwargs)):
         arguments = (sample.input, *sample.args), dict(sample.kwargs)
@@ -93,24 +94,24 @@ def layers():
     return {f"layer/{info.name}": functools.partial(layer_calls, info) for info in module_db}
 
 
-def layer_calls(info):
+def layer_calls(info, device):
     faults = [*((half, half) for half in HALVES), (FLOAT, HALVES[0]), (FLOAT, DOUBLE), (HALVES[0], FLOAT)]
     for training in True, False:
         torch.manual_seed(0)
-        samples = info.module_inputs_func(info, device="cpu", dtype=FLOAT, requires_grad=training, training=training)
+        samples = info.module_inputs_func(info, device=device, dtype=FLOAT, requires_grad=training, training=training)
         runnable = [sample for sample in samples if sample.forward_input is not None]
         for sample in some(runnable, lambda sample: (sample.forward_input.args, sample.forward_input.kwargs)):
             for weights, inputs in faults:
-                run = functools.partial(run_layer, info, sample, training, weights, inputs)
+                run = functools.partial(run_layer, info, sample, training, device, weights, inputs)
                 by_hand = [functools.partial(run, dtype) for dtype in {weights, FLOAT}]
                 fault = f"{inputs} into {weights}".replace("torch.", "")
                 yield FaultyCall(fault, min(weights, inputs, key=lambda dtype: torch.finfo(dtype).bits), run, by_hand)
 
 
-def run_layer(info, sample, training, weights, inputs, cast_to=None):
+def run_layer(info, sample, training, device, weights, inputs, cast_to=None):
     built, called = sample.constructor_input, sample.forward_input
     built_with = map_floats(torch.Tensor.clone, (built.args, built.kwargs))
-    layer = info.module_cls(*built_with[0], **built_with[1]).to(weights).train(training)
+    layer = info.module_cls(*built_with[0], **built_with[1]).to(device, weights).train(training)
     (args, kwargs), leaves = with_dtypes((called.args, called.kwargs), [inputs], cast_to)
     if cast_to and hasattr(layer, "initialize_parameters"):  # A lazy layer draws other weights in another dtype.
         layer.initialize_parameters(*args)

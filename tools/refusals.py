@@ -41,7 +41,7 @@ def observe(run):
         outputs = [torch.view_as_real(each.resolve_conj()) if each.is_complex() else each for each in outputs]
         # Weights that every dtype holds, and that differ, since many outputs have a constant sum.
         losses = [
-            (each.flatten().double() * (torch.arange(each.numel()) % 3 + 1)).sum()
+            (each.flatten().double() * (torch.arange(each.numel(), device=each.device) % 3 + 1)).sum()
             for each in outputs
             if each.requires_grad
         ]
@@ -101,6 +101,7 @@ def main():
     parser.add_argument("--sample", type=int, help="take this many entries of each kind, and not all")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--only", nargs="+", default=[], metavar="ENTRY", help="such as layer/nn.GRU or op/lerp")
+    parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
     args = parser.parse_args()
     warnings.simplefilter("ignore")
     logging.getLogger("dtype_autofix").setLevel(logging.ERROR)
@@ -108,7 +109,7 @@ def main():
     for kind, entries in ("layers", faulty_calls.layers()), ("operators", faulty_calls.operators()):
         names = sorted(name for name in entries if name in args.only or not args.only)
         for name in random.Random(args.seed).sample(names, min(args.sample, len(names))) if args.sample else names:
-            verdicts = list(judge(entries[name]()))
+            verdicts = list(judge(entries[name](args.device)))
             tallies[kind].update(verdict for _, verdict, _ in verdicts)
             failures = sorted((verdict, why, call.fault) for call, verdict, why in verdicts if verdict in (LEFT, WRONG))
             for (verdict, why), group in itertools.groupby(failures, key=lambda failure: failure[:2]):
@@ -119,7 +120,7 @@ def main():
         )
     total = sum(tallies.values(), Counter())
     share = (total[EXACT] + total[CLOSE]) / max(sum(total.values()), 1)
-    print(f"torch {torch.__version__}: {share:.1%} repaired")
+    print(f"torch {torch.__version__}, {args.device}: {share:.1%} repaired")
     return int(bool(total[WRONG] or tallies["layers"][LEFT] or share < BAR))
 
 

@@ -1,4 +1,4 @@
-"""What compare.py runs. A subject takes a precision and yields runs; a run returns its output and its leaves."""
+"""What compare.py runs. A subject takes a precision and a device, and yields runs that return output and leaves."""
 
 import contextlib
 import functools
@@ -67,18 +67,18 @@ def toy_sizes(name):
     return None
 
 
-def model_runs(name, precision):
+def model_runs(name, precision, device):
     sizes = toy_sizes(name)
-    return [functools.partial(run_model, name, precision, sizes)] if sizes else []
+    return [functools.partial(run_model, name, precision, sizes, device)] if sizes else []
 
 
-def run_model(name, precision, sizes):
-    model, inputs = toy_model(name, precision, sizes)
+def run_model(name, precision, sizes, device="cpu"):
+    model, inputs = toy_model(name, precision, sizes, device)
     output = model(**inputs)
     return dict(output) if isinstance(output, dict) else output, list(model.parameters())
 
 
-def toy_model(name, precision, sizes):
+def toy_model(name, precision, sizes, device):
     config_class = transformers.CONFIG_MAPPING[name]
     config = config_class.from_dict(shrunk(config_class().to_dict(), sizes))
     is_causal = name in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
@@ -87,8 +87,8 @@ def toy_model(name, precision, sizes):
         with torch.device("meta"):
             if builder.from_config(config).num_parameters() > MAX_WEIGHTS:
                 raise ValueError("it does not shrink to a toy")
-        model = builder.from_config(config, dtype=torch.float32).to(dtype_of(precision)).train()
-    return model, inputs_for(model, is_causal, dtype_of(precision))
+        model = builder.from_config(config, dtype=torch.float32).to(device, dtype_of(precision)).train()
+    return model, {key: value.to(device) for key, value in inputs_for(model, is_causal, dtype_of(precision)).items()}
 
 
 def inputs_for(model, is_causal, dtype):
@@ -113,18 +113,18 @@ def layers():
     return {f"layer/{info.name}": functools.partial(layer_runs, info) for info in module_db}
 
 
-def layer_runs(info, precision):
+def layer_runs(info, precision, device):
     for training in True, False:
         torch.manual_seed(0)
-        options = {"device": "cpu", "dtype": dtype_of(precision), "requires_grad": True, "training": training}
+        options = {"device": device, "dtype": dtype_of(precision), "requires_grad": True, "training": training}
         for sample in info.module_inputs_func(info, **options):
             if sample.forward_input is not None:
-                yield functools.partial(run_layer, info, sample, training, precision)
+                yield functools.partial(run_layer, info, sample, training, precision, device)
 
 
-def run_layer(info, sample, training, precision):
+def run_layer(info, sample, training, precision, device):
     built, called = sample.constructor_input, sample.forward_input
-    layer = info.module_cls(*built.args, **built.kwargs).to(dtype_of(precision)).train(training)
+    layer = info.module_cls(*built.args, **built.kwargs).to(device, dtype_of(precision)).train(training)
     output = layer(*called.args, **called.kwargs)
     return output, [*layer.parameters(), *tensors_in([called.args, called.kwargs])]
 
@@ -135,11 +135,11 @@ def operators():
     return {f"op/{info.full_name}": functools.partial(operator_runs, info) for info in chosen}
 
 
-def operator_runs(info, precision):
+def operator_runs(info, precision, device):
     dtype = dtype_of(precision)
-    if info.supports_dtype(dtype, "cpu"):
+    if info.supports_dtype(dtype, device):
         torch.manual_seed(0)
-        for sample in info.sample_inputs("cpu", dtype, requires_grad=info.supports_autograd):
+        for sample in info.sample_inputs(device, dtype, requires_grad=info.supports_autograd):
             if sample.kwargs.get("driver") == "gelsy":  # Its bits differ from call to call, with no package at all.
                 continue
             for variant in filter(None, (info.op, info.method_variant)):

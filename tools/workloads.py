@@ -42,9 +42,9 @@ def train(model, is_mixed=True, tokens=32):
 
 def faults(model):
     """Forwards of 16 tokens through a bfloat16 model, each as it was written and as it is corrected by hand."""
-    model, ids = model.bfloat16().model.requires_grad_(False), torch.randint(256, (1, 16))
-    head, embeddings = torch.nn.Linear(model.config.hidden_size, 2), model.embed_tokens(ids).float()
-    mask = torch.ones(1, 1, 16, 16, dtype=torch.int64).tril()
+    model, ids = model.bfloat16().model.requires_grad_(False), torch.randint(256, (1, 16), device=model.device)
+    head, embeddings = torch.nn.Linear(model.config.hidden_size, 2).to(ids.device), model.embed_tokens(ids).float()
+    mask = torch.ones(1, 1, 16, 16, dtype=torch.int64, device=ids.device).tril()
     return {
         "a float32 head": (lambda: head(model(ids)[0]), lambda: head(model(ids)[0].float())),
         "an integer mask": (
