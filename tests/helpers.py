@@ -8,6 +8,7 @@ import textwrap
 from pathlib import Path
 
 import pytest
+from packaging.specifiers import SpecifierSet
 
 from dtype_autofix.cli import verify
 from dtype_autofix.core import gates
@@ -64,7 +65,7 @@ def marked_findings(program):
 
 def has(library, releases=""):
     version = gates.installed_version(library)
-    return version is not None and gates.in_range(version, releases)
+    return version is not None and gates.release(version) in SpecifierSet(releases)
 
 
 def shows_its_fault(patch_id):

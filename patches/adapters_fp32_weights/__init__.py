@@ -1,9 +1,9 @@
-from dtype_autofix.core.registry import Advice, Patch
+from dtype_autofix.core.registry import Advice, Patch, Releases
 from dtype_autofix.core.wordings import FLOATS_DIFFER
 
 PATCH = Patch(
     summary="Casts activations for the float32 adapters and heads of a half model.",
-    affected={"adapters": ">=0.1.0"},
+    affected={"adapters": Releases("0.1.0")},
     tested={"adapters": "1.3.0"},
     targets=(
         "adapters.methods.lora",

@@ -1,10 +1,11 @@
-from dtype_autofix.core.registry import Advice, Patch
+from dtype_autofix.core.registry import Advice, Patch, Releases
 
 PATCH = Patch(
     summary="Clears autocast's stale casts of weights that a step has changed.",
-    affected={"torch": ">=2.0"},
+    affected={"torch": Releases("2.0")},
     tested={"torch": "2.16.0"},
     targets=("torch",),
+    needs_an_optimizer=True,
     fails_with="did not learn",
     advice=Advice(
         __name__,

@@ -1,8 +1,8 @@
-from dtype_autofix.core.registry import Advice, Patch
+from dtype_autofix.core.registry import Advice, Patch, Releases
 
 PATCH = Patch(
     summary="Steps float32 copies of bfloat16 weights, so that small updates add up.",
-    affected={"torch": ">=2.0"},
+    affected={"torch": Releases("2.0")},
     tested={"torch": "2.16.0"},
     targets=("torch",),
     fails_with="the updates were lost",

@@ -5,41 +5,16 @@ from __future__ import annotations
 import functools
 import math
 import numbers
-from types import ModuleType
 from typing import Any
 
 import torch
 
-from dtype_autofix.core.engine import Change
 from dtype_autofix.core.events import Repair
 from dtype_autofix.intercept.calls import Call, Decline, Plan
-from dtype_autofix.intercept.rules import on_refusal, spellings
 from dtype_autofix.numerics import casting, values
 
-# The fill value comes last.
-_FILLS = {
-    **spellings(torch, "masked_fill", "input mask value"),
-    **spellings(torch, "index_fill scatter", "input dim index value"),
-    **spellings(torch, "fill fill_diagonal", "input value"),
-    **spellings(torch, "threshold", "input threshold value"),
-    **spellings(torch, "clamp clip clamp_min", "input min"),
-    "Tensor.__setitem__": "input indices value",
-    "Tensor.new_full": "input size fill_value",
-    "_C._nn.pad": "input pad mode value",
-    "full_like": "input fill_value",
-    "full": "size fill_value",
-}
-_CHOICES = {"where": "condition input other", "Tensor.where": "input condition other"}
 
-
-def changes(module: ModuleType) -> list[Change]:
-    return [
-        *on_refusal(torch, _FILLS, _saturate_fill, spares_fallbacks=True),
-        *on_refusal(torch, _CHOICES, _saturate_branch, spares_fallbacks=True),
-    ]
-
-
-def _saturate_fill(call: Call) -> Plan | None:
+def saturate_fill(call: Call) -> Plan | None:
     tensor = call.get("input")
     if tensor is not None and not casting.is_plain(tensor):
         return None
@@ -47,7 +22,7 @@ def _saturate_fill(call: Call) -> Plan | None:
     return _saturate(call, call.names[-1], dtype)
 
 
-def _saturate_branch(call: Call) -> Plan | None:
+def saturate_branch(call: Call) -> Plan | None:
     for tensor, scalar in ("input", "other"), ("other", "input"):
         if casting.is_float(call.get(tensor)) and (plan := _saturate(call, scalar, call.get(tensor).dtype)):
             return plan

@@ -1,10 +1,11 @@
-from dtype_autofix.core.registry import Advice, Patch
+from dtype_autofix.core.registry import Advice, Patch, Releases
 
 PATCH = Patch(
     summary="Warns where Adam ruins float16 weights that cannot be repaired.",
-    affected={"torch": ">=2.0"},
+    affected={"torch": Releases("2.0")},
     tested={"torch": "2.16.0"},
     targets=("torch",),
+    needs_an_optimizer=True,
     fails_with="without a warning",
     only_warns=True,
     advice=Advice(

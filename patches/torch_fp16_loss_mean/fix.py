@@ -3,56 +3,28 @@
 from __future__ import annotations
 
 import math
-from types import ModuleType
-from typing import Any
 
 import torch
-from torch import Tensor
 
-from dtype_autofix.core.engine import Change
 from dtype_autofix.core.events import Repair
-from dtype_autofix.intercept import callers, tracing
+from dtype_autofix.intercept import callers
 from dtype_autofix.intercept.calls import Call, Plan
-from dtype_autofix.intercept.rules import after
 from dtype_autofix.numerics import casting, operands, values
 
-_FEWEST_TERMS = 1024
-"""Fewer terms overflow only if their mean is over 64, which is not worth waiting for the device at every call."""
-_TAKE_CLASSES = {
-    "_C._nn.cross_entropy_loss": "input target weight reduction ignore_index label_smoothing",
-    "_C._nn.nll_loss_nd": "input target weight reduction ignore_index",
-}
-_OTHERS = """
-    _C._nn.mse_loss _C._nn.l1_loss _C._nn.smooth_l1_loss _C._nn.huber_loss _C._nn.soft_margin_loss
-    _C._nn.multi_margin_loss _C._nn.multilabel_margin_loss _C._nn.binary_cross_entropy binary_cross_entropy_with_logits
-    kl_div poisson_nll_loss hinge_embedding_loss margin_ranking_loss cosine_embedding_loss triplet_margin_loss
-"""
+from . import FEWEST_TERMS
+
 _REPAIR = Repair("a loss whose sum or count overflowed", torch.float16, torch.float32)
 
 
-def changes(module: ModuleType) -> list[Change]:
-    table = {**_TAKE_CLASSES, **dict.fromkeys(_OTHERS.split(), "input target")}
-    # From torch 2.6, mse_loss and l1_loss take weights, and then divide one sum by another in Python.
-    sums = {"sum": "input"} if tracing.RELEASE >= (2, 6) else {}
-    return [*after(torch, table, _redo, when=_is_large_float16), *after(torch, sums, _redo_sum, when=_is_large_float16)]
+def redo_sum(call: Call) -> Plan | None:
+    return redo(call) if callers.nearest_frame().f_globals.get("__name__") == "torch.nn.functional" else None
 
 
-def _is_large_float16(input: Any = None, *_: Any, **__: Any) -> bool:
-    if not (isinstance(input, Tensor) and input.dtype is torch.float16):
-        return False
-    # Asking a symbolic tensor for its size would add a guard to the graph, and torch.jit.trace would record it.
-    return not (tracing.is_symbolic(input) or torch._C._is_tracing()) and input.numel() >= _FEWEST_TERMS
-
-
-def _redo_sum(call: Call) -> Plan | None:
-    return _redo(call) if callers.nearest_frame().f_globals.get("__name__") == "torch.nn.functional" else None
-
-
-def _redo(call: Call) -> Plan | None:
+def redo(call: Call) -> Plan | None:
     loss = call.outcome
     if call.tracer in ("graph", "jit") or not casting.is_plain(loss) or loss.dtype is not torch.float16 or loss.dim():
         return None
-    if not operands.floats_of(call) or (terms := _terms(call)) < _FEWEST_TERMS:
+    if not operands.floats_of(call) or (terms := _terms(call)) < FEWEST_TERMS:
         return None
     with torch.no_grad(), values.unobserved():
         value = values.read(loss)

@@ -3,31 +3,18 @@
 from __future__ import annotations
 
 import zlib
-from types import ModuleType
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from dtype_autofix.core.engine import Change
 from dtype_autofix.core.events import Repair
 from dtype_autofix.intercept.calls import Call, Plan
-from dtype_autofix.intercept.rules import after, spellings
 from dtype_autofix.numerics import casting, values
 
 _REPAIR = Repair("a draw that picked a category of probability 0", torch.float16, torch.float32)
 
 
-def changes(module: ModuleType) -> list[Change]:
-    table = spellings(torch, "multinomial", "input num_samples replacement")
-    return [*after(torch, table, _draw_again, when=_is_float16_on_the_cpu)]
-
-
-def _is_float16_on_the_cpu(input: Any = None, *_: Any, **__: Any) -> bool:
-    return isinstance(input, Tensor) and input.dtype is torch.float16 and input.is_cpu
-
-
-def _draw_again(call: Call) -> Plan | None:
+def draw_again(call: Call) -> Plan | None:
     if call.tracer in ("graph", "jit") or not casting.is_plain(call.get("input")):
         return None
     replacement, count = bool(call.get("replacement")), call.get("num_samples")

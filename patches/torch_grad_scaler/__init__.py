@@ -1,10 +1,11 @@
-from dtype_autofix.core.registry import Advice, Patch
+from dtype_autofix.core.registry import Advice, Patch, Releases
 
 PATCH = Patch(
     summary="Makes half-precision trainable weights float32 for a GradScaler.",
-    affected={"torch": ">=2.0"},
+    affected={"torch": Releases("2.0")},
     tested={"torch": "2.16.0"},
     targets=("torch",),
+    needs_an_optimizer=True,
     fails_with="Attempting to unscale FP16 gradients",
     advice=Advice(
         __name__,

@@ -16,7 +16,7 @@ from dtype_autofix.numerics import casting, loaded_moments, master_weights
 
 def changes(module: ModuleType) -> list[Change]:
     scaler = getattr(torch.amp, "GradScaler", torch.cuda.amp.GradScaler)
-    return [*on_refusal(scaler, "unscale_", _make_weights_float32), *loaded_moments.changes()]
+    return [*on_refusal(scaler, {"unscale_": "self optimizer"}, _make_weights_float32), *loaded_moments.changes()]
 
 
 def _make_weights_float32(call: Call) -> Plan | None:

@@ -3,46 +3,30 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
-from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from dtype_autofix.core.engine import Change
 from dtype_autofix.core.events import Repair
 from dtype_autofix.intercept import tracing
 from dtype_autofix.intercept.calls import Call, Plan, tensors_in
-from dtype_autofix.intercept.rules import before, on_refusal, spellings
 from dtype_autofix.numerics import casting, operands
 
-from . import PATCH, tables
+from . import PATCH
 
 _FASTER = "load the model in float32, or move it to a GPU. Either is far faster than float16 on this CPU."
 _RUNNING_STATISTICS = {"batch_norm": (3, 4), "instance_norm": (3, 4)}
 
 
-def changes(module: ModuleType) -> Iterator[Change]:
-    added = [names for release, names in tables.COME_BACK_FROM.items() if release <= tracing.RELEASE]
-    for always, by_release, decide in (
-        (tables.STAY_FLOAT32, tables.STAY_FLOAT32_BEFORE, _widen),
-        (" ".join([tables.COME_BACK, *added]), tables.COME_BACK_BEFORE, _widen_and_cast_back),
-    ):
-        names = " ".join([always, *(names for release, names in by_release.items() if release > tracing.RELEASE)])
-        yield from on_refusal(torch, spellings(torch, names), decide, spares_fallbacks=True, is_last_resort=True)
-    if tracing.RELEASE < (2, 2):  # These draw a seed before they refuse, so a second try would draw other numbers.
-        yield from before(torch, spellings(torch, tables.DROPOUTS, "input p train"), _widen_dropout, _drops_float16)
-
-
-def _drops_float16(input: Any = None, p: float = 0, train: bool = False) -> bool:
+def drops_float16(input: Any = None, p: float = 0, train: bool = False) -> bool:
     return train and 0 < p < 1 and input.dtype is torch.float16 and input.is_cpu and input.numel() > 0
 
 
-def _widen_dropout(call: Call) -> Plan | None:
+def widen_dropout(call: Call) -> Plan | None:
     from dtype_autofix.intercept import fallbacks
 
-    return None if fallbacks.has_its_own(PATCH.id, RuntimeError()) else _widen_and_cast_back(call)
+    return None if fallbacks.has_its_own(PATCH.id, RuntimeError()) else widen_and_cast_back(call)
 
 
 def _half_of(call: Call) -> torch.dtype | None:
@@ -60,13 +44,13 @@ def _subject(call: Call) -> str:
     return f"the operands of {call.function.__name__.strip('_')}, which has no kernel for them"
 
 
-def _widen(call: Call) -> Plan | None:
+def widen(call: Call) -> Plan | None:
     if not (half := _half_of(call)):
         return None
     return Plan([Repair(_subject(call), half, torch.float32)], mend=operands.casts(call, torch.float32))
 
 
-def _widen_and_cast_back(call: Call) -> Plan | None:
+def widen_and_cast_back(call: Call) -> Plan | None:
     if not (half := _half_of(call)):
         return None
     is_slow = half is torch.float16 and tracing.RELEASE < (2, 3) and operands.floats_of(call)[0].is_cpu

@@ -1,11 +1,37 @@
-from dtype_autofix.core.registry import Advice, Patch
+from types import ModuleType
+
+from dtype_autofix.core.engine import Change
+from dtype_autofix.core.registry import Advice, Patch, Releases
 from dtype_autofix.core.wordings import FLOAT, INTEGER
+from dtype_autofix.intercept.rules import deferred, on_refusal, spellings
+
+_FIX = f"{__name__}.fix"
+# The destination comes first and the source last.
+_WRITES = {
+    "index_put": "input indices values",
+    "__setitem__": "input indices values",
+    "put": "input index source",
+    "index_reduce": "input dim index source",
+    "masked_scatter": "input mask source",
+    "index_add": "input dim index source",
+    "index_copy": "input dim index source",
+    "scatter": "input dim index src",
+    "scatter_add": "input dim index src",
+    "scatter_reduce": "input dim index src",
+}
+
+
+def _changes(torch: ModuleType) -> list[Change]:
+    table = {path: names for name, names in _WRITES.items() for path in spellings(torch, name)}
+    return [*on_refusal(torch, table, deferred(_FIX, "cast_source"), spares_fallbacks=True)]
+
 
 PATCH = Patch(
     summary="Casts the source of an indexed write to the destination's float dtype.",
-    affected={"torch": ">=2.0"},
+    affected={"torch": Releases("2.0")},
     tested={"torch": "2.16.0"},
     targets=("torch",),
+    changes=_changes,
     fails_with="source and destination dtypes match",
     advice=Advice(
         __name__,

@@ -2,36 +2,13 @@
 
 from __future__ import annotations
 
-from types import ModuleType
-
 import torch
 
-from dtype_autofix.core.engine import Change
 from dtype_autofix.intercept.calls import Call, Decline, Plan
-from dtype_autofix.intercept.rules import on_refusal, spellings
 from dtype_autofix.numerics import casting
 
-# The destination comes first and the source last.
-_WRITES = {
-    "index_put": "input indices values",
-    "__setitem__": "input indices values",
-    "put": "input index source",
-    "index_reduce": "input dim index source",
-    "masked_scatter": "input mask source",
-    "index_add": "input dim index source",
-    "index_copy": "input dim index source",
-    "scatter": "input dim index src",
-    "scatter_add": "input dim index src",
-    "scatter_reduce": "input dim index src",
-}
 
-
-def changes(module: ModuleType) -> list[Change]:
-    table = {path: names for name, names in _WRITES.items() for path in spellings(torch, name)}
-    return [*on_refusal(torch, table, _cast_source, spares_fallbacks=True)]
-
-
-def _cast_source(call: Call) -> Plan | None:
+def cast_source(call: Call) -> Plan | None:
     destination, source = call.get("input"), call.get(call.names[-1])
     if not casting.is_plain(destination) or not casting.is_float(source) or source.dtype is destination.dtype:
         return None

@@ -5,27 +5,18 @@ from __future__ import annotations
 import functools
 import math
 import numbers
-from types import ModuleType
 from typing import Any
 
 import torch
 
-from dtype_autofix.core.engine import Change
 from dtype_autofix.core.events import Repair
 from dtype_autofix.intercept.calls import Call, Decline, Plan
-from dtype_autofix.intercept.rules import on_refusal, spellings
 from dtype_autofix.numerics import casting, values
 
 _NOT_WHOLE = "a bound is not a whole number that the tensor's dtype can hold. Round it the way that you mean."
 
 
-def changes(module: ModuleType) -> list[Change]:
-    table = spellings(torch, "clamp_ clip_", "input min max")
-    table |= spellings(torch, "clamp_min_", "input min") | spellings(torch, "clamp_max_", "input max")
-    return [*on_refusal(torch, table, _make_bounds_whole, spares_fallbacks=True)]
-
-
-def _make_bounds_whole(call: Call) -> Plan | None:
+def make_bounds_whole(call: Call) -> Plan | None:
     tensor = call.get("input")
     if not casting.is_plain(tensor) or tensor.dtype not in casting.INTEGERS:
         return None

@@ -2,15 +2,11 @@
 
 from __future__ import annotations
 
-from types import ModuleType
-
 import torch
 from torch import Tensor
 
-from dtype_autofix.core.engine import Change
 from dtype_autofix.core.events import Repair
 from dtype_autofix.intercept.calls import Call, Plan
-from dtype_autofix.intercept.rules import on_refusal, spellings
 from dtype_autofix.numerics import casting, values
 
 _BEYOND_ZERO_AND_ONE = "the mask holds values other than 0 and 1, as ~ makes of an integer mask."
@@ -18,13 +14,7 @@ _BEYOND_ZERO_AND_ONE = "the mask holds values other than 0 and 1, as ~ makes of 
 _SUBJECT = "a mask of zeros and ones, choosing the positions that hold 1"
 
 
-def changes(module: ModuleType) -> list[Change]:
-    table = spellings(torch, "masked_fill masked_scatter masked_select", "input mask")
-    table |= {"where": "condition", "Tensor.where": "input condition"}
-    return [*on_refusal(torch, table, _make_bool, spares_fallbacks=True)]
-
-
-def _make_bool(call: Call) -> Plan | None:
+def make_bool(call: Call) -> Plan | None:
     mask = call.get(call.names[-1])
     if not casting.is_plain(mask) or mask.dtype not in casting.INTEGERS:
         return None

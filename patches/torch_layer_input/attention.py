@@ -8,19 +8,11 @@ import math
 import torch
 from torch import Tensor
 
-from dtype_autofix.core.engine import Change
 from dtype_autofix.intercept.calls import Call, Plan
-from dtype_autofix.intercept.rules import on_refusal
 from dtype_autofix.numerics import casting, layers
 
-_FUSED = {"_transformer_encoder_layer_fwd": "src embed_dim num_heads qkv_weight"}
 
-
-def changes() -> list[Change]:
-    return [*on_refusal(torch, {"baddbmm": "mask query"}, _cast_mask), *on_refusal(torch, _FUSED, _cast_source)]
-
-
-def _cast_mask(call: Call) -> Plan | None:
+def cast_mask(call: Call) -> Plan | None:
     mask, query = call.get("mask"), call.get("query")
     if not (layers.adds_an_attention_mask(call) and casting.is_float(mask) and casting.is_float(query)):
         return None
@@ -37,7 +29,7 @@ def _saturated(dtype: torch.dtype, mask: Tensor) -> Tensor:
     return casting.to(dtype)(mask)
 
 
-def _cast_source(call: Call) -> Plan | None:
+def cast_source(call: Call) -> Plan | None:
     source, weight = call.get("src"), call.get("qkv_weight")
     # TransformerEncoder packs a padded batch into a nested tensor.
     values = source.values() if type(source) is Tensor and source.is_nested else source

@@ -7,25 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dtype_autofix.core.engine import Change
 from dtype_autofix.intercept.calls import Call, Plan, tensors_in
-from dtype_autofix.intercept.rules import before, on_refusal
 from dtype_autofix.numerics import casting, operands
 
-_KINDS = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 
-
-def changes() -> list[Change]:
-    table = {f"{kind}{suffix}": "" for kind in _KINDS for suffix in ("", "_cell")}
-    return [
-        *on_refusal(torch.nn.RNNBase, "check_input", _pass_the_check),
-        *on_refusal(torch, table, _cast_input_and_state, spares_fallbacks=True),
-        # oneDNN's LSTM does not compare dtypes, and relies on the check that has just been passed.
-        *before(torch, {"lstm": ""}, _cast_unchecked_input, when=_is_mixed_on_the_cpu),
-    ]
-
-
-def _pass_the_check(call: Call) -> Plan | None:
+def pass_the_check(call: Call) -> Plan | None:
     """The check cannot hand on a cast input, so that is left to the builtin, which comes next."""
     input, weight = call.get("input"), call.get("self")._flat_weights[0]
     if not (casting.is_float(input) and casting.is_float(weight)) or input.dtype is weight.dtype:
@@ -38,7 +24,7 @@ def _place_of_the_weights(args: tuple[Any, ...]) -> int:
     return 3 if isinstance(args[1], Tensor) and args[1].dtype is torch.int64 else 2
 
 
-def _cast_input_and_state(call: Call) -> Plan | None:
+def cast_input_and_state(call: Call) -> Plan | None:
     if len(call.args) < 4 or not operands.floats_of(call):
         return None
     place = _place_of_the_weights(call.args)
@@ -49,12 +35,6 @@ def _cast_input_and_state(call: Call) -> Plan | None:
     return Plan(repairs, mend=operands.casts(call, dtype, range(place))) if repairs else None
 
 
-def _is_mixed_on_the_cpu(*args: Any, **kwargs: Any) -> bool:
-    if len(args) < 4 or not isinstance(args[0], Tensor) or not args[0].is_cpu:
-        return False
-    return any(each.dtype is not args[0].dtype for each in tensors_in(args[_place_of_the_weights(args)]))
-
-
-def _cast_unchecked_input(call: Call) -> Plan | None:
+def cast_unchecked_input(call: Call) -> Plan | None:
     """Under autocast the layer makes no such check."""
-    return None if torch._C._is_any_autocast_enabled() else _cast_input_and_state(call)
+    return None if torch._C._is_any_autocast_enabled() else cast_input_and_state(call)

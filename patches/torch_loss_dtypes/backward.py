@@ -6,59 +6,22 @@ the operands in one dtype, and the repair is announced when that gradient is com
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
-from torch import Tensor
 
 from dtype_autofix.core import callsites
-from dtype_autofix.core.engine import Change
 from dtype_autofix.core.events import Repair
 from dtype_autofix.intercept import guard, tracing
 from dtype_autofix.intercept.calls import Call, Plan
-from dtype_autofix.intercept.rules import after
 from dtype_autofix.numerics import casting
 
 from . import PATCH
 
-_MIXED_UNTIL = {"_C._nn.mse_loss": (2, 12), "_C._nn.huber_loss": (2, 16)}
-_NO_FLOAT16_UNTIL = {"_C._nn.mse_loss": (2, 6), "_C._nn.smooth_l1_loss": (2, 10)}
 
-
-def changes() -> list[Change]:
-    mixed, float16 = (
-        {path: "input target" for path, release in until.items() if release > tracing.RELEASE}
-        for until in (_MIXED_UNTIL, _NO_FLOAT16_UNTIL)
-    )
-    return [
-        *after(torch, mixed, _mend_mixed, when=_are_mixed),
-        *after(torch, float16, _mend_float16, when=_is_float16_on_the_cpu),
-        *after(torch, {"_C._nn.soft_margin_loss": "input target"}, _mend_mixed, when=_has_bool_target),
-    ]
-
-
-def _are_mixed(input: Any = None, target: Any = None, *_: Any, **__: Any) -> bool:
-    return (
-        isinstance(input, Tensor)
-        and isinstance(target, Tensor)
-        and input.dtype is not target.dtype
-        and (input.requires_grad or target.requires_grad)
-    )
-
-
-def _has_bool_target(input: Any = None, target: Any = None, *_: Any, **__: Any) -> bool:
-    return _are_mixed(input, target) and target.dtype is torch.bool
-
-
-def _is_float16_on_the_cpu(input: Any = None, *_: Any, **__: Any) -> bool:
-    return isinstance(input, Tensor) and input.dtype is torch.float16 and input.is_cpu
-
-
-def _mend_mixed(call: Call) -> Plan | None:
+def mend_mixed(call: Call) -> Plan | None:
     return _give_a_gradient(call) if casting.is_sure_to_be_refused(call.get("input"), call.get("target")) else None
 
 
-def _mend_float16(call: Call) -> Plan | None:
+def mend_float16(call: Call) -> Plan | None:
     return _give_a_gradient(call) if call.outcome.dtype is call.get("target").dtype is torch.float16 else None
 
 

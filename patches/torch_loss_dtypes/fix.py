@@ -2,47 +2,18 @@
 
 from __future__ import annotations
 
-from types import ModuleType
-
 import torch
 from torch import Tensor
 
-from dtype_autofix.core.engine import Change
 from dtype_autofix.core.events import Repair
 from dtype_autofix.intercept import tracing
 from dtype_autofix.intercept.calls import Call, Plan
-from dtype_autofix.intercept.rules import on_refusal
 from dtype_autofix.numerics import casting
 
-from . import backward, targets
+from . import targets
 
-_LOSSES = {
-    "_C._nn.cross_entropy_loss": "input target weight reduction ignore_index",
-    "_C._nn.nll_loss_nd": "input target weight reduction ignore_index",
-    "_C._nn.multi_margin_loss": "input target p margin weight",
-    "_C._nn.binary_cross_entropy": "input target weight",
-    "binary_cross_entropy_with_logits": "input target weight pos_weight",
-    "_C._nn.mse_loss": "input target",
-    "_C._nn.l1_loss": "input target",
-    "_C._nn.smooth_l1_loss": "input target",
-    "_C._nn.huber_loss": "input target",
-    "_C._nn.soft_margin_loss": "input target",
-    "_C._nn.multilabel_margin_loss": "input target",
-    "kl_div": "input target reduction",
-}
 _OPERANDS = ("input", "target", "weight", "pos_weight")
 _NEED_FLOAT_TARGETS = ("cross_entropy_loss", "binary_cross_entropy", "binary_cross_entropy_with_logits", "kl_div")
-
-
-def changes(module: ModuleType) -> list[Change]:
-    return [
-        # Only as much is cast as a person would cast: where mended integers are enough, half logits stay half.
-        *on_refusal(torch, _LOSSES, _mend_floats, _floats_will_be_refused),
-        *on_refusal(torch, _LOSSES, _mend_integers, _integers_will_be_refused),
-        # This one has no builtin, and its `1 - target` refuses bool.
-        *on_refusal(torch.nn.functional, "multilabel_soft_margin_loss", _mend_multi_label_target),
-        *backward.changes(),
-    ]
 
 
 def _operands(call: Call) -> dict[str, Tensor]:
@@ -63,7 +34,7 @@ def _real_dtype(call: Call) -> torch.dtype:
     return torch.promote_types(call.get("input").dtype, torch.float32)
 
 
-def _mend_floats(call: Call) -> Plan | None:
+def mend_floats(call: Call) -> Plan | None:
     operands = _quantities(call)
     # With one float dtype throughout, the fault is a missing kernel.
     if not all(map(casting.is_float, operands.values())) or len({each.dtype for each in operands.values()}) < 2:
@@ -74,7 +45,7 @@ def _mend_floats(call: Call) -> Plan | None:
     return Plan(repairs, mend=dict.fromkeys(odd, casting.to(dtype)))
 
 
-def _mend_integers(call: Call) -> Plan | None:
+def mend_integers(call: Call) -> Plan | None:
     repairs, mended = [], {}
     for name, operand in _operands(call).items():
         if operand.dtype not in (*casting.IDS, torch.bool):
@@ -90,7 +61,7 @@ def _mend_integers(call: Call) -> Plan | None:
     return Plan(repairs, call=call.replace(**mended)) if mended else None
 
 
-def _floats_will_be_refused(call: Call) -> bool:
+def floats_will_be_refused(call: Call) -> bool:
     if not _operands(call) or not tracing.keeps_torchs_kernels():
         return False
     is_binary = call.function.__name__ == "binary_cross_entropy"
@@ -99,7 +70,7 @@ def _floats_will_be_refused(call: Call) -> bool:
     return wants_one_dtype and other is not None and casting.is_sure_to_be_refused(call.get("input"), other)
 
 
-def _integers_will_be_refused(call: Call) -> bool:
+def integers_will_be_refused(call: Call) -> bool:
     if not _operands(call) or not tracing.keeps_torchs_kernels():
         return False
     loss, target, weight = call.function.__name__, call.get("target"), call.get("weight")
@@ -113,7 +84,7 @@ def _integers_will_be_refused(call: Call) -> bool:
 _BOOL_L1 = ("l1_loss", torch.bool)
 
 
-def _mend_multi_label_target(call: Call) -> Plan | None:
+def mend_multi_label_target(call: Call) -> Plan | None:
     target = call.get("target")
     if not casting.is_plain(target) or target.dtype is not torch.bool:
         return None

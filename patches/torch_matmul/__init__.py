@@ -1,11 +1,33 @@
-from dtype_autofix.core.registry import Advice, Patch
+from types import ModuleType
+
+from dtype_autofix.core.engine import Change
+from dtype_autofix.core.registry import Advice, Patch, Releases
 from dtype_autofix.core.wordings import FLOATS_DIFFER
+from dtype_autofix.intercept.rules import deferred, on_refusal, spellings
+
+_FIX = f"{__name__}.fix"
+# Every backend leaves these to torch's own kernels, which want one dtype.
+_WANT_ONE_DTYPE = "matmul __matmul__ linalg.matmul mm bmm addmm baddbmm"
+_OTHERS = """
+    mv dot vdot inner addmv addbmm einsum tensordot chain_matmul cross
+    linalg.multi_dot linalg.vecdot linalg.cross
+"""
+
+
+def _changes(torch: ModuleType) -> list[Change]:
+    promote, will_refuse = deferred(_FIX, "promote"), deferred(_FIX, "will_refuse")
+    return [
+        *on_refusal(torch, spellings(torch, _WANT_ONE_DTYPE), promote, will_refuse, spares_fallbacks=True),
+        *on_refusal(torch, spellings(torch, _OTHERS), promote, spares_fallbacks=True),
+    ]
+
 
 PATCH = Patch(
     summary="Promotes the operands of matmul, @, bmm and einsum to the wider float.",
-    affected={"torch": ">=2.0"},
+    affected={"torch": Releases("2.0")},
     tested={"torch": "2.16.0"},
     targets=("torch",),
+    changes=_changes,
     fails_with="same dtype|expected scalar type",
     advice=Advice(
         __name__,

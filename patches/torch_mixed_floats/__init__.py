@@ -1,11 +1,36 @@
-from dtype_autofix.core.registry import Advice, Patch
+from types import ModuleType
+
+from dtype_autofix.core.engine import Change
+from dtype_autofix.core.registry import Advice, Patch, Releases
 from dtype_autofix.core.wordings import FLOAT, FLOATS_DIFFER
+from dtype_autofix.intercept.rules import deferred, on_refusal, spellings
+
+_FIX = f"{__name__}.fix"
+# Those that are neither layers, products nor indexed writes.
+_OPERATORS = """
+    grid_sampler grid_sampler_2d grid_sampler_3d cdist quantile nanquantile histogram histogramdd
+    allclose isclose heaviside complex polar meshgrid cartesian_prod stft istft
+    cholesky_solve lu_solve triangular_solve ormqr orgqr
+    linalg.solve linalg.solve_ex linalg.solve_triangular linalg.lstsq linalg.lu_solve linalg.ldl_solve
+    linalg.tensorsolve linalg.householder_product linalg.pinv linalg.matrix_rank
+"""
+_LERPS_OF_LISTS = dict.fromkeys(["_foreach_lerp", "_foreach_lerp_"], "self tensors1 weight")
+
+
+def _changes(torch: ModuleType) -> list[Change]:
+    return [
+        *on_refusal(torch, spellings(torch, _OPERATORS), deferred(_FIX, "promote"), spares_fallbacks=True),
+        *on_refusal(torch, spellings(torch, "lerp"), deferred(_FIX, "promote_lerp"), spares_fallbacks=True),
+        *on_refusal(torch, _LERPS_OF_LISTS, deferred(_FIX, "promote_each_lerp"), spares_fallbacks=True),
+    ]
+
 
 PATCH = Patch(
     summary="Promotes mixed floats in lerp, grid_sample, solvers and others.",
-    affected={"torch": ">=2.0"},
+    affected={"torch": Releases("2.0")},
     tested={"torch": "2.16.0"},
     targets=("torch",),
+    changes=_changes,
     fails_with="for `end`",
     advice=Advice(
         __name__,

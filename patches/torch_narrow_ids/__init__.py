@@ -1,11 +1,36 @@
-from dtype_autofix.core.registry import Advice, Patch
+from types import ModuleType
+
+from dtype_autofix.core.engine import Change
+from dtype_autofix.core.registry import Advice, Patch, Releases
 from dtype_autofix.core.wordings import NARROW_IDS, NOT_AN_INDEX
+from dtype_autofix.intercept.rules import deferred, on_refusal, spellings
+
+_FIX = f"{__name__}.fix"
+_INDEXERS = "gather index_select scatter scatter_add scatter_reduce index_add index_copy index_fill"
+
+
+def _changes(torch: ModuleType) -> list[Change]:
+    look_ups = {
+        **dict.fromkeys(["embedding", "embedding_renorm_"], "weight indices"),
+        "nn.functional.one_hot": "indices",
+        **spellings(torch, _INDEXERS, "input dim index"),
+        **spellings(torch, "take_along_dim", "input indices"),
+    }
+    widen, widen_bags, widen_labels = (deferred(_FIX, name) for name in ("widen", "widen_bags", "widen_labels"))
+    return [
+        *on_refusal(torch, look_ups, widen, spares_fallbacks=True),
+        # Not its builtin: this function computes the offsets in the dtype of the ids, where they fail or wrap around.
+        *on_refusal(torch.nn.functional, "embedding_bag", widen_bags, spares_fallbacks=True),
+        *on_refusal(torch, {"_C._nn.pad": "input pad mode value"}, widen_labels, spares_fallbacks=True),
+    ]
+
 
 PATCH = Patch(
     summary="Widens ids in a narrow or unsigned integer dtype to int64.",
-    affected={"torch": ">=2.0"},
+    affected={"torch": Releases("2.0")},
     tested={"torch": "2.16.0"},
     targets=("torch",),
+    changes=_changes,
     fails_with="'indices' to have one of",
     advice=Advice(
         __name__,

@@ -2,23 +2,16 @@
 
 from __future__ import annotations
 
-from types import ModuleType
 from typing import Any
 
 import torch
 
-from dtype_autofix.core.engine import Change
 from dtype_autofix.core.events import Repair
 from dtype_autofix.intercept.calls import Call, Plan
-from dtype_autofix.intercept.rules import on_refusal
 from dtype_autofix.numerics import casting
 
 
-def changes(module: ModuleType) -> list[Change]:
-    return [*on_refusal(torch, {"Tensor.numpy": "self"}, _as_float32, spares_fallbacks=True)]
-
-
-def _as_float32(call: Call) -> Plan | None:
+def as_float32(call: Call) -> Plan | None:
     tensor = call.get("self")
     if not casting.is_plain(tensor) or tensor.dtype is not torch.bfloat16:
         return None

@@ -2,28 +2,17 @@
 
 from __future__ import annotations
 
-from types import ModuleType
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from dtype_autofix.core.engine import Change
 from dtype_autofix.core.events import Repair
 from dtype_autofix.intercept.calls import Call, Plan
-from dtype_autofix.intercept.rules import before, on_refusal
 from dtype_autofix.numerics import attention, casting
 
 from . import hidden_rows, kernels, masks
 
 _WITHOUT_CUDNN = "upgrade to cuDNN 9.26, or call torch.backends.cuda.enable_cudnn_sdp(False)."
-
-
-def changes(module: ModuleType) -> list[Change]:
-    return [
-        *on_refusal(torch, attention.TABLE, _mend_refused_mask, _will_be_refused),
-        *before(torch, attention.TABLE, _mend_misread_mask, when=_may_be_misread, given="attn_mask"),
-    ]
 
 
 def _dtypes(call: Call) -> tuple[Any, Any]:
@@ -34,7 +23,7 @@ def _dtypes(call: Call) -> tuple[Any, Any]:
     return (None, None) if others else (dtype, attention.seen_by_kernel(call.get("attn_mask")))
 
 
-def _mend_refused_mask(call: Call) -> Plan | None:
+def mend_refused_mask(call: Call) -> Plan | None:
     dtype, mask_dtype = _dtypes(call)
     if mask_dtype is dtype or mask_dtype not in (*casting.INTEGERS, *casting.FLOATS):
         return None
@@ -43,21 +32,11 @@ def _mend_refused_mask(call: Call) -> Plan | None:
     return _cast_mask(call, dtype)
 
 
-def _will_be_refused(call: Call) -> bool:
+def will_be_refused(call: Call) -> bool:
     return call.get("attn_mask") is not None and attention.runs_torchs_kernel(call)
 
 
-def _may_be_misread(
-    query: Any = None, key: Any = None, value: Any = None, attn_mask: Any = None, *_: Any, **__: Any
-) -> bool:
-    if not (isinstance(attn_mask, Tensor) and isinstance(query, Tensor)):
-        return False
-    if attn_mask.dtype is torch.float32 and query.dtype is not torch.float32:
-        return query.is_cuda or query.dtype is torch.float64
-    return query.is_cuda and query.requires_grad
-
-
-def _mend_misread_mask(call: Call) -> Plan | None:
+def mend_misread_mask(call: Call) -> Plan | None:
     dtype, mask_dtype = _dtypes(call)
     if mask_dtype is torch.float32 and dtype is not torch.float32:
         is_misread = kernels.misreads_float32(call, dtype) and attention.runs_torchs_kernel(call)

@@ -2,22 +2,12 @@
 
 from __future__ import annotations
 
-from types import ModuleType
-
-import torch
-
-from dtype_autofix.core.engine import Change
 from dtype_autofix.core.events import Repair
 from dtype_autofix.intercept.calls import Call, Decline, Plan
-from dtype_autofix.intercept.rules import on_refusal
 from dtype_autofix.numerics import attention, casting
 
 
-def changes(module: ModuleType) -> list[Change]:
-    return [*on_refusal(torch, attention.TABLE, _mend_operands, attention.runs_torchs_kernel)]
-
-
-def _mend_operands(call: Call) -> Plan | None:
+def mend_operands(call: Call) -> Plan | None:
     if not attention.is_plain_call(call):
         return None
     operands = {name: call.get(name) for name in attention.OPERANDS}

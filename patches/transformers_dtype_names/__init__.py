@@ -1,8 +1,8 @@
-from dtype_autofix.core.registry import Advice, Patch
+from dtype_autofix.core.registry import Advice, Patch, Releases
 
 PATCH = Patch(
     summary="Reads dtype names, and the dtype= keyword on older transformers.",
-    affected={"transformers": ">=4.9"},
+    affected={"transformers": Releases("4.9")},
     tested={"transformers": "5.27.1"},
     targets=("transformers.modeling_utils", "transformers.configuration_utils", "transformers.pipelines", "torch"),
     fails_with=r"torch\.dtype|torch\.bfloat16|is_floating_point",

@@ -14,16 +14,17 @@ from typing import Any
 from dtype_autofix.core import gates
 from dtype_autofix.core.engine import Change
 from dtype_autofix.core.events import Repair
+from dtype_autofix.core.registry import Releases
 from dtype_autofix.intercept.calls import Call, Plan
 from dtype_autofix.intercept.rules import before
 
 from . import names_in_torch
 
 _VERSION = gates.installed_version("transformers") or gates.UNKNOWN
-_KNOWS_DTYPE_KEYWORD = gates.in_range(_VERSION, ">=4.56")
+_KNOWS_DTYPE_KEYWORD = gates.in_range(_VERSION, Releases("4.56"))
 _KEYWORDS = ("dtype", "torch_dtype") if _KNOWS_DTYPE_KEYWORD else ("torch_dtype",)
 # The first release of each method that reads "bfloat16". None reads "torch.bfloat16".
-_READS_BARE_NAMES = {"from_pretrained": ">=4.42", "_from_config": ">=4.49"}
+_READS_BARE_NAMES = {"from_pretrained": Releases("4.42"), "_from_config": Releases("4.49")}
 
 
 def changes(module: ModuleType) -> Iterator[Change]:

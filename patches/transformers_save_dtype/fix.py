@@ -19,13 +19,14 @@ import torch
 from dtype_autofix.core import gates
 from dtype_autofix.core.engine import Change
 from dtype_autofix.core.events import Repair
+from dtype_autofix.core.registry import Releases
 from dtype_autofix.intercept import dynamo, guard
 from dtype_autofix.intercept.calls import Call, Function, Plan
 from dtype_autofix.intercept.rules import before
 
 from . import PATCH
 
-_LOADER_READS_TEXT = gates.in_range(gates.installed_version("transformers") or gates.UNKNOWN, ">=5")
+_LOADER_READS_TEXT = gates.in_range(gates.installed_version("transformers") or gates.UNKNOWN, Releases("5"))
 _WALKS_OVER_ATTRIBUTES = re.compile(r".*\.configuration_utils|(huggingface_hub\.)?dataclasses|copy|inspect|pprint")
 
 

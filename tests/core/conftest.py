@@ -7,10 +7,10 @@ import dtype_autofix
 from helpers import run_code
 
 PATCH = """
-from dtype_autofix.core.registry import Advice, Patch
+from dtype_autofix.core.registry import Advice, Patch, Releases
 
 PATCH = Patch(
-    "Doubles.", {"toy": ">=1.0,<2"}, {"toy": "1.5"}, ("toy.first", "toy.second"), "wrong",
+    "Doubles.", {"toy": Releases("1.0", before="2")}, {"toy": "1.5"}, ("toy.first", "toy.second"), "wrong",
     Advice(__name__, (), "it is halved.", "double it.", "never."),
 )
 """

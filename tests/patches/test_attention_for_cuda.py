@@ -23,8 +23,8 @@ CUDNN = "CUDNN_ATTENTION"
 @pytest.fixture
 def handed(monkeypatch):
     """Calls attention, and returns the mask that its kernel got."""
-    masks = []
-    (spy,) = rules.before(torch, attention.TABLE, lambda call: masks.append(call.get("attn_mask")))
+    masks, table = [], {"nn.functional.scaled_dot_product_attention": "query key value attn_mask"}
+    (spy,) = rules.before(torch, table, lambda call: masks.append(call.get("attn_mask")))
 
     def hand(mask, dtype=torch.bfloat16, kernel=CUDNN, release="2.11", is_faulty=True):
         qkv = operands(dtype, len(mask))

@@ -62,6 +62,15 @@ def test_no_table_of_torchs_has_a_builtin_without_its_wrapper():
     assert passes(run_code(code, DTYPE_AUTOFIX="all")).stdout.split() == []
 
 
+def test_every_name_of_a_builtin_has_its_wrapper(wrapped):
+    import torch
+
+    originals = {id(target.original) for target in wrapped if inspect.isbuiltin(target.original)}
+    public = torch, torch.functional, torch.nn.functional, torch.linalg, torch.fft, torch.special
+    for module in *public, torch._C, *filter(inspect.ismodule, vars(torch._C).values()):
+        assert [name for name, value in vars(module).items() if id(value) in originals] == [], module
+
+
 def test_a_wrapped_function_is_pickled_by_its_name(wrapped):
     methods = [target for target in wrapped if inspect.isclass(target.places[0][0])]
     # DeepSpeed decorates some of its methods in a way that loses their names.

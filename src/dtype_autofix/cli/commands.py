@@ -92,7 +92,7 @@ def _list(args: argparse.Namespace) -> int:
                 "active": gate.is_open,
                 **gate._asdict(),
                 "opt_in": patch.opt_in,
-                "affected": patch.affected,
+                "affected": {library: str(releases) for library, releases in patch.affected.items()},
                 "tested": patch.tested,
                 "newer_than_tested": gates.untested_libraries(patch),
                 "unaffected_parts": [part for part in patch.parts if not gates.part_applies(patch, part)],
@@ -130,7 +130,7 @@ def _explain(args: argparse.Namespace) -> int:
     advice, *others = found
     print((advice.folder / "README.md").read_text(encoding="utf-8"))
     if patch := registry.patches().get(advice.id):
-        print("Affects:", ", ".join(library + releases for library, releases in patch.affected.items()))
+        print("Affects:", ", ".join(f"{library}{releases}" for library, releases in patch.affected.items()))
         print(*(f"Reported: {link}\n" for link in patch.links), sep="")
         example = (advice.folder / "reproduce.py").read_text(encoding="utf-8")
         print(f"## Example\n\n```python\n{example}```")

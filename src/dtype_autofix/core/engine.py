@@ -29,6 +29,7 @@ _lock = threading.RLock()
 _watched: set[str] = set()
 _seen: set[str] = set()
 _applied: defaultdict[str, list[Change]] = defaultdict(list)
+_put_off: set[str] = set()
 _skipped: dict[str, str] = {}
 _callbacks: defaultdict[str, list[Callable[[ModuleType], None]]] = defaultdict(list)
 
@@ -48,11 +49,19 @@ def modules_imported(latest: ModuleType | None) -> None:
         for callback in list(_callbacks.get(module.__name__, ())):
             _call(callback, module)
         for patch in registry.patches().values():
-            if module.__name__ in patch.targets and patch.id not in _skipped:
-                try:
-                    _apply(patch, module)
-                except Exception as error:  # A fork or a renamed target must not break the import.
-                    _skip(patch.id, f"{type(error).__name__}: {error}")
+            if module.__name__ in patch.targets and patch.id not in _put_off:
+                _apply(patch, module)
+
+
+def put_off(patch_id: str) -> None:
+    """The patch counts as applied, and whoever asks for this has to call `take_up` before its fault can occur."""
+    _put_off.add(patch_id)
+
+
+def take_up(module: ModuleType) -> None:
+    for patch_id in sorted(_put_off):
+        _apply(registry.patches()[patch_id], module)
+    _put_off.clear()  # Last, so that no other thread goes on before the patches are there.
 
 
 def when_imported(name: str, callback: Callable[[ModuleType], None]) -> None:
@@ -76,12 +85,16 @@ def _finished_module(name: str) -> ModuleType | None:
 
 
 def _apply(patch: registry.Patch, module: ModuleType) -> None:
-    if gates.gate(patch, registry.current_settings()).is_open:
-        patch_id, changes = patch.id, list(importlib.import_module(f"{patch.advice.module}.fix").changes(module))
-        with _lock:
-            for change in changes:
-                change.apply(patch_id)
-                _applied[patch_id].append(change)
+    try:
+        if patch.id not in _skipped and gates.gate(patch, registry.current_settings()).is_open:
+            find_changes = patch.changes or importlib.import_module(f"{patch.advice.module}.fix").changes
+            patch_id, changes = patch.id, list(find_changes(module))
+            with _lock:
+                for change in changes:
+                    _applied[patch_id].append(change)  # First, so that one that fails half way is undone too.
+                    change.apply(patch_id)
+    except Exception as error:  # A fork or a renamed target must not break the import.
+        _skip(patch.id, f"{type(error).__name__}: {error}")
 
 
 def _skip(patch_id: str, reason: str) -> None:
@@ -99,7 +112,7 @@ def state_of(patch_id: str, hook_is_installed: bool = True) -> gates.Gate:
     gate = gates.gate(patch, registry.current_settings())
     if not gate.is_open:
         return gate
-    if patch_id in _applied:
+    if patch_id in _applied or patch_id in _put_off:
         return gates.Gate("applied", gate.reason)
     if not hook_is_installed:
         return gates.Gate("waiting", "install() has not been called")

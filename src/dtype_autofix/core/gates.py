@@ -8,10 +8,9 @@ import importlib.util
 import sys
 from typing import NamedTuple
 
-from packaging.specifiers import SpecifierSet
 from packaging.version import InvalidVersion, Version
 
-from dtype_autofix.core.registry import Patch
+from dtype_autofix.core.registry import Patch, Releases
 from dtype_autofix.core.settings import Settings
 
 UNKNOWN = "unknown"
@@ -46,6 +45,7 @@ def _version_of(distribution: importlib.metadata.Distribution) -> str:
     return text.partition("\nVersion:")[2].partition("\n")[0].strip()
 
 
+@functools.cache
 def release(version: str) -> Version | None:
     """Nightly and vendor builds count as the release that they lead to."""
     try:
@@ -54,21 +54,22 @@ def release(version: str) -> Version | None:
         return None
 
 
-@functools.cache
-def in_range(version: str, specifier: str) -> bool:
+def in_range(version: str, releases: Releases) -> bool:
     # An unreadable version passes, since every repair also checks for its fault when it is called.
-    parsed = release(version)
-    return parsed is None or parsed in SpecifierSet(specifier)
+    if (parsed := release(version)) is None:
+        return True
+    since, before = release(releases.since), release(releases.before)
+    return (since is None or since <= parsed) and (before is None or parsed < before)
 
 
 def version_gate(patch: Patch) -> Gate:
     found = []
-    for library, specifier in patch.affected.items():
+    for library, releases in patch.affected.items():
         version = installed_version(library)
         if version is None:
             return Gate("absent", f"{library} is not installed")
-        if not in_range(version, specifier):
-            return Gate("unaffected", f"{library} {version} is outside {specifier}")
+        if not in_range(version, releases):
+            return Gate("unaffected", f"{library} {version} is outside {releases}")
         found.append(f"{library} {version}")
     if patch.parts and not any(part_applies(patch, part) for part in patch.parts):
         return Gate("unaffected", f"none of its repairs is needed with {', '.join(found)}")

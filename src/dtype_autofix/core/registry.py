@@ -5,11 +5,21 @@ from __future__ import annotations
 import functools
 import importlib
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from dtype_autofix.core import settings
+
+
+class Releases:
+    """A range of a library's releases. Importing a parser for specifiers would take a tenth of the hook's time."""
+
+    def __init__(self, since: str = "", before: str = "") -> None:
+        self.since, self.before = since, before
+
+    def __str__(self) -> str:
+        return ",".join(sign + bound for sign, bound in ((">=", self.since), ("<", self.before)) if bound)
 
 
 class Advice(NamedTuple):
@@ -31,7 +41,7 @@ class Advice(NamedTuple):
     """Messages that this fault gives too, but that more often mean another."""
     raised_in: str = ""
     """A regular expression for the traceback's last frame. It settles messages that several faults share."""
-    called_from: tuple[str, str] | None = None
+    called_from: tuple[str, Releases] | None = None
     """A library, and its releases, that has the fault whenever it is anywhere in the traceback."""
     fixes: Mapping[str, str] = {}
     """Fixes that fit better than `by_hand`, each under a regular expression for the message and the last frame."""
@@ -51,8 +61,8 @@ class Advice(NamedTuple):
 
 class Patch(NamedTuple):
     summary: str
-    affected: Mapping[str, str]
-    """Each library that the fault needs, with its affected releases as a version specifier."""
+    affected: Mapping[str, Releases]
+    """Each library that the fault needs, with its affected releases."""
     tested: Mapping[str, str]
     """The newest release of each library that the reproducer has run on."""
     targets: tuple[str, ...]
@@ -60,12 +70,16 @@ class Patch(NamedTuple):
     fails_with: str
     """A regular expression for how reproduce.py fails without the patch."""
     advice: Advice
+    changes: Callable[[Any], Iterable[Any]] | None = None
+    """Takes the place of `fix.changes`, so that `fix.py` need not be loaded while torch is imported."""
     opt_in: bool = False
     changes_healthy_runs: bool = False
     """Such a patch is turned on by its id alone, and not by DTYPE_AUTOFIX=all."""
     only_warns: bool = False
+    needs_an_optimizer: bool = False
+    """Such a patch is loaded when the first optimizer is made, and not while torch is imported."""
     links: tuple[str, ...] = ()
-    parts: Mapping[str, Mapping[str, str]] = {}
+    parts: Mapping[str, Mapping[str, Releases]] = {}
     """For a patch whose repairs are needed on different releases: each one's name, and its own `affected`."""
     split_from: str = ""
     """A released patch that used to make this repair, and whose id therefore still turns it on and off."""

@@ -8,7 +8,7 @@ import operator
 import sys
 from collections import defaultdict
 from types import BuiltinFunctionType, FunctionType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -17,10 +17,14 @@ from dtype_autofix.core import engine
 from dtype_autofix.intercept import compilers, dispatch, dynamo, targets, tracing
 from dtype_autofix.intercept.calls import Call, Function, Plan, Rule
 from dtype_autofix.intercept.guard import FAILED, guarded
-from dtype_autofix.intercept.shortcuts import Shortcuts
+
+if TYPE_CHECKING:
+    from dtype_autofix.intercept.shortcuts import Shortcuts
 
 _NAMESPACES = ("functional", "nn.functional", "linalg", "fft", "special")
 _PRIVATE_NAMESPACES = ("_C", "_C._nn", "_C._linalg", "_C._fft", "_C._special")
+_HOMES = {home: vars(home) for home in (torch, *operator.attrgetter(*_PRIVATE_NAMESPACES)(torch))}
+"""In these, a builtin has no other name than its own."""
 _PLAIN = (Tensor, torch.nn.Parameter)
 _SEQUENCES = frozenset([list, tuple])
 _has_override = torch.overrides.has_torch_function
@@ -30,24 +34,27 @@ _tracers: set[str] = set()
 
 class Builtin(targets.Target):
     def __init__(self, owner: Any, name: str, original: Function) -> None:
-        self._is_method = isinstance(owner, type)
+        is_a_method, own_name = isinstance(owner, type), original.__name__
+        is_a_variable_function = not is_a_method and getattr(torch._C._VariableFunctions, own_name, None) is original
         # The others tell modes and subclasses their own old self, so `func is torch.matmul` would be false there.
-        self._names_its_wrapper = not (inspect.isfunction(original) or _is_a_variable_function(original))
+        self._names_its_wrapper = not (is_a_variable_function or type(original) is FunctionType)
         self._shortcuts: Shortcuts | None = None
-        self.is_alert = False
+        self.is_alert = bool(_tracers) or not self._names_its_wrapper
         """Whether a call needs any look at all before it is made. The hottest builtins need none."""
         self.given, self.position = "", 0
         """An optional argument, without which a call needs no look either."""
-        super().__init__(owner, name, original)
-        self.places = self.places if self._is_method else _places(owner, name, original)
+        self.path = f"Tensor.{name}" if is_a_method else own_name
+        places = (not is_a_method and _places(original, is_a_variable_function)) or [(owner, name)]
+        self._was_inherited = is_a_method and name not in vars(owner)
+        wrapper = self._build(original)
         # pickle and fx find a function by these.
-        home, name = self.places[0]
-        self.wrapper.__module__ = "torch._tensor" if self._is_method else home.__name__
-        self.wrapper.__qualname__ = f"Tensor.{name}" if self._is_method else name
-        compilers.introduce(self.wrapper, original)
+        wrapper.__module__ = "torch._tensor" if is_a_method else places[0][0].__name__
+        wrapper.__qualname__ = self.path if is_a_method else places[0][1]
+        super().__init__(original, wrapper, places)
+        compilers.introduce(wrapper, original)
 
-    def _build(self, name: str) -> Function:
-        target, original = self, self.original
+    def _build(self, original: Function) -> Function:
+        target = self
 
         def wrapper(*args: Any, **kwargs: Any) -> Any:
             # Each step of this test costs a healthy program more than the one before it.
@@ -69,8 +76,14 @@ class Builtin(targets.Target):
                     raise
                 return outcome
 
-        self.path = f"Tensor.{name}" if self._is_method else original.__name__
-        return self.named(wrapper, self.path, globals())
+        # Each wrapper gets code of its own, since dynamo tells functions apart by their code.
+        wrapper.__code__ = wrapper.__code__.replace(co_name=self.path)
+        if type(original) is FunctionType:
+            return functools.update_wrapper(wrapper, original)
+        # update_wrapper is slow to find out what a builtin lacks, and there are hundreds of them.
+        wrapper.__wrapped__, wrapper.__name__, wrapper.__doc__ = original, original.__name__, original.__doc__  # type: ignore[attr-defined]
+        wrapper.__annotations__ = {}
+        return wrapper
 
     def set_rules(self, rules: list[Rule]) -> None:
         super().set_rules(rules)
@@ -83,6 +96,19 @@ class Builtin(targets.Target):
             self.position = names.index(self.given) if self.given else 0
         for test in filter(None, self.tests):
             dynamo.skip_frames_of(test)
+
+    def bind(self) -> None:
+        for owner, name in self.places:
+            (operator.setitem if type(owner) is dict else setattr)(owner, name, self.wrapper)
+
+    def unbind(self) -> None:
+        for owner, name in self.places:
+            members = owner if type(owner) is dict else vars(owner)
+            # If someone has wrapped it since, putting the original back would drop their wrapper.
+            if members.get(name) is self.wrapper and self._was_inherited:
+                delattr(owner, name)
+            elif members.get(name) is self.wrapper:
+                (operator.setitem if type(owner) is dict else setattr)(owner, name, self.original)
 
     def alert(self) -> None:
         self.is_alert, self.given = True, ""
@@ -142,6 +168,8 @@ class Builtin(targets.Target):
 
     def _add_shortcut(self, call: Call, rule: Rule, plan: Plan) -> None:
         if plan.mend:
+            from dtype_autofix.intercept.shortcuts import Shortcuts  # Only a program with a fault gets here.
+
             self._shortcuts = self._shortcuts or Shortcuts(by_sizes=any(each.is_last_resort for each in self.rules))
             self.alert()
             self._shortcuts.add(self.wrapper.__code__, call, rule, plan)
@@ -202,24 +230,20 @@ def _keeps(kind: type, path: str) -> bool:
     return any(code.co_name == path and code.co_filename == __file__ for code in codes)
 
 
-def _is_a_variable_function(original: Function) -> bool:
-    return getattr(torch._C._VariableFunctions, original.__name__, None) is original
-
-
-def _places(owner: Any, name: str, original: Function) -> list[tuple[Any, str]]:
+def _places(original: Function, is_a_variable_function: bool) -> list[tuple[Any, str]]:
     """Every name of the builtin, beginning with the one that it gives for itself."""
-    places = _places_by_id()[id(original)]
-    if _is_a_variable_function(original):
-        places = [*places, (torch._VF, original.__name__)]
-    home = sys.modules.get(original.__module__)
-    return sorted(places or [(owner, name)], key=lambda place: (place[0] is not home, place[1] != original.__name__))
+    name, home = original.__name__, sys.modules.get(original.__module__)
+    places = [(module, name) for module, members in _HOMES.items() if members.get(name) is original]
+    places += _aliases_by_id().get(id(original), ())
+    if is_a_variable_function:
+        places.append((torch._VF, name))
+    return sorted(places, key=(home, name).__ne__) if places and places[0][0] is not home else places
 
 
 @functools.cache
-def _places_by_id() -> dict[int, list[tuple[Any, str]]]:
-    modules = [torch, *operator.attrgetter(*_NAMESPACES, *_PRIVATE_NAMESPACES)(torch)]
+def _aliases_by_id() -> dict[int, list[tuple[Any, str]]]:
     places = defaultdict(list)
-    for owner in (*modules, getattr(torch.nn.modules.rnn, "_rnn_impls", {})):
+    for owner in (*operator.attrgetter(*_NAMESPACES)(torch), getattr(torch.nn.modules.rnn, "_rnn_impls", {})):
         for name, value in (owner if isinstance(owner, dict) else vars(owner)).items():
             if type(value) is BuiltinFunctionType:
                 places[id(value)].append((owner, name))

@@ -12,7 +12,7 @@ from dtype_autofix.core import callsites
 from dtype_autofix.intercept import tracing
 
 # These only hand a call on, so the statement that made it is further up.
-_THIN_MODULES = re.compile(
+_THIN_MODULES = (
     r"(dtype_autofix|numpy)(\.|$)|torch\.(functional|nn\.functional|_tensor|overrides|_jit_internal|_lowrank)$"
 )
 _THIN_FUNCTIONS = ("__torch_function__", "<listcomp>", "<dictcomp>", "<setcomp>", "<genexpr>")
@@ -52,5 +52,5 @@ def is_in_a_graph(statement: Any) -> bool:
 @functools.lru_cache(maxsize=4096)
 def _is_thin(file: str, module: str | None) -> bool:
     return module != "__main__" and (
-        file.startswith(callsites.PACKAGE_FOLDER) or bool(_THIN_MODULES.match(str(module)))
+        file.startswith(callsites.PACKAGE_FOLDER) or bool(re.match(_THIN_MODULES, str(module)))
     )

@@ -8,6 +8,7 @@ import inspect
 import operator
 import sys
 import types
+from collections import defaultdict
 from types import ModuleType
 from typing import Any
 
@@ -32,6 +33,10 @@ _originals: dict[int, Function] = {}
 _wrappers: list[Function] = []
 _listeners: dict[ModuleType, Function] = {}
 """The modules of torch that have to be told of each wrapper, with the function that tells them."""
+_tables_with: defaultdict[int, list[Any]] = defaultdict(list)
+"""By the id of each builtin that they list without its wrapper."""
+_caches: list[Any] = []
+"""Where a builtin is wrapped late, these functions of torch may have listed the original already."""
 
 
 def introduce(wrapper: Function, original: Function) -> None:
@@ -41,17 +46,18 @@ def introduce(wrapper: Function, original: Function) -> None:
     _wrappers.append(wrapper)
     for module, introduce_to in _listeners.items():
         introduce_to(module, wrapper, original)
-    # Where a builtin is wrapped late, these may have listed the original already.
-    for name in "torch.overrides", "torch.utils._device", "torch._dynamo.trace_rules", "torch._dynamo.variables.torch":
-        for table in _cached_functions(sys.modules[name]) if name in sys.modules else ():
-            table.cache_clear()
+    _add_to_tables(wrapper, original)
+    for cache in _caches:
+        cache.cache_clear()
 
 
 def _adapt_torch() -> None:
     engine.when_imported("torch.jit._builtins", functools.partial(_add_listener, _register_operator))
     engine.when_imported("torch._dynamo", functools.partial(_add_listener, _allow_in_graph))
     for name in _TABLES_OF_BUILTINS:
-        engine.when_imported(name, functools.partial(_add_listener, _add_to_tables))
+        engine.when_imported(name, _find_tables)
+    for name in "torch.overrides", "torch.utils._device", "torch._dynamo.trace_rules", "torch._dynamo.variables.torch":
+        engine.when_imported(name, _find_caches)
     engine.when_imported("torch.jit._recursive", lambda jit: View(jit, "inspect", isfunction=_is_python).apply())
     for name in "torch.fx.node", "torch.fx.operator_schemas", "torch._dynamo.trace_rules":
         engine.when_imported(name, _count_wrappers_as_builtins)
@@ -65,25 +71,25 @@ def _add_listener(introduce_to: Function, module: ModuleType) -> None:
     _listeners[module] = introduce_to
 
 
-@functools.cache
-def _cached_functions(module: ModuleType) -> list[Any]:
+def _find_caches(module: ModuleType) -> None:
     classes = [value for value in vars(module).values() if issubclass(type(value), type)]
     members = [value for owner in (module, *classes) for value in vars(owner).values()]
     functions = [value.__func__ if type(value) is staticmethod else value for value in members]
-    return [function for function in functions if type(function).__name__ == "_lru_cache_wrapper"]
+    _caches.extend(function for function in functions if type(function) is type(_settings_text))
 
 
-@functools.cache
-def _tables_of(module: ModuleType) -> list[Any]:
-    """Older releases lack some of them."""
-    names = [name for name in _TABLES_OF_BUILTINS[module.__name__] if name.partition(".")[0] in vars(module)]
-    return [operator.attrgetter(name)(module) for name in names]
+def _find_tables(module: ModuleType) -> None:
+    for name in _TABLES_OF_BUILTINS[module.__name__]:
+        if name.partition(".")[0] in vars(module):  # Older releases lack some of them.
+            table = operator.attrgetter(name)(module)
+            for builtin in table:
+                _tables_with[id(builtin)].append(table)
+    for wrapper in list(_wrappers):
+        _add_to_tables(wrapper, _originals[id(wrapper)])
 
 
-def _add_to_tables(module: ModuleType, wrapper: Function, original: Function) -> None:
-    for table in _tables_of(module):
-        if original not in table:
-            continue
+def _add_to_tables(wrapper: Function, original: Function) -> None:
+    for table in _tables_with.pop(id(original), ()):
         if isinstance(table, dict):
             table[wrapper] = table[original]
         else:

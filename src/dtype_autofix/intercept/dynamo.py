@@ -6,7 +6,7 @@ This module imports no torch. Nothing can be compiled before dynamo is imported,
 from __future__ import annotations
 
 import sys
-from types import ModuleType
+from types import CodeType, ModuleType
 from typing import Any, TypeVar
 
 from dtype_autofix.core import engine
@@ -15,6 +15,8 @@ _Function = TypeVar("_Function")
 
 is_tracing: Any = bool
 _set_eval_frame: Any = None
+_skip_code: Any = None
+_skipped: list[CodeType] = []
 
 
 def outside(function: Any, *args: Any) -> Any:
@@ -29,7 +31,9 @@ def outside(function: Any, *args: Any) -> Any:
 
 
 def skip_frames_of(function: Any) -> None:
-    engine.when_imported("torch._dynamo", lambda dynamo: dynamo.eval_frame.skip_code(function.__code__))
+    _skipped.append(function.__code__)
+    if _skip_code:
+        _skip_code(function.__code__)
 
 
 def breaks_the_graph(function: _Function) -> _Function:
@@ -45,9 +49,11 @@ def runs_when_traced(function: _Function) -> _Function:
 
 
 def _adopt(dynamo: ModuleType) -> None:
-    global is_tracing, _set_eval_frame
+    global is_tracing, _set_eval_frame, _skip_code
     torch = sys.modules["torch"]
-    dynamo.eval_frame.skip_code(outside.__code__)
+    _skip_code = dynamo.eval_frame.skip_code
+    for code in (outside.__code__, *_skipped):
+        _skip_code(code)
     is_tracing = getattr(getattr(torch, "compiler", None), "is_dynamo_compiling", None) or dynamo.is_compiling
     _set_eval_frame = torch._C._dynamo.eval_frame.set_eval_frame
 

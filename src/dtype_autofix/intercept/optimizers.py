@@ -10,7 +10,6 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-import wrapt
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from dtype_autofix.intercept import dispatch, dynamo, targets
@@ -31,12 +30,13 @@ def step_has_ended(optimizer: Any) -> None:
 
 def before_update(decide: Decide, when: Function, stage: str = dispatch.BEFORE) -> list[AddRule]:
     """`when` takes the optimizer. A step with a closure gets here each time that the closure has run."""
-    rule = Rule("", stage, (), decide, lambda optimizer, *_: when(optimizer))
-    return [AddRule(sys.modules[__name__], "gradients_are_ready", rule, _BeforeHook)]
+    rule = Rule("", stage, ("optimizer", "notes"), decide, lambda optimizer, *_: when(optimizer))
+    return [AddRule(rule, [(sys.modules[__name__], "gradients_are_ready")], _BeforeHook)]
 
 
 def after_step(decide: Decide, when: Function) -> list[AddRule]:
-    return [AddRule(sys.modules[__name__], "step_has_ended", Rule("", dispatch.BEFORE, (), decide, when), _AfterHook)]
+    rule = Rule("", dispatch.BEFORE, ("optimizer",), decide, when)
+    return [AddRule(rule, [(sys.modules[__name__], "step_has_ended")], _AfterHook)]
 
 
 def closure_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -67,7 +67,7 @@ def stock_class_of(optimizer: Any, through_subclasses: bool = False) -> type | N
     return None
 
 
-class _BeforeHook(targets.Target):
+class _BeforeHook(targets.PythonFunction):
     _handle: Any = None
     _register = staticmethod(register_optimizer_step_pre_hook)
 
@@ -93,6 +93,7 @@ class _BeforeHook(targets.Target):
             return self.wrapper(optimizer, {})
         if not any(test and test(optimizer) for test in self.tests):
             return None
+        import wrapt
 
         def run_and_look(wrapped: Function, instance: Any, more: Any, keywords: Any) -> Any:
             loss = wrapped(*more, **keywords)

@@ -7,17 +7,20 @@ written in Python knows its own names, so a path alone will do.
 from __future__ import annotations
 
 import functools
+import importlib
 import inspect
+from collections import defaultdict
 from collections.abc import Callable, Mapping
+from types import FunctionType, MethodType
 from typing import Any
-
-import wrapt
 
 from dtype_autofix.core import events
 from dtype_autofix.intercept import dispatch, targets
 from dtype_autofix.intercept.calls import Call, Function, Plan, Rule
 
+Kind = Callable[[Any, str, Function], targets.Target]
 Decide = Callable[[Call], "Plan | None"]
+_imported = functools.cache(importlib.import_module)
 
 
 def on_refusal(
@@ -46,77 +49,94 @@ def after(owner: Any, table: Mapping[str, str] | str, decide: Decide, when: Func
     return _rows(owner, table, Rule("", dispatch.AFTER, (), decide, when))
 
 
+@functools.cache
+def deferred(module: str, name: str) -> Callable[[Call], Any]:
+    """A rule's function, which is imported when it is first asked. So a program loads only the rules it reaches."""
+    return functools.partial(_ask, module, name)
+
+
+def _ask(module: str, name: str, call: Call) -> Any:
+    return getattr(_imported(module), name)(call)
+
+
 def spellings(torch: Any, operators: str, parameters: str = "") -> dict[str, str]:
     """The rows for each operator's function, method and in-place forms. For a function in Python, its builtin."""
-    paths = []
+    paths, public = [], vars(torch)
+    functions, methods = vars(type(torch._C._VariableFunctions)), vars(torch.Tensor.__base__)
     for name in operators.split():
         if "." in name:
             paths.append(name)
             continue
         for form in name, f"{name}_":
-            if form in _names_of(torch._C._VariableFunctions):
-                paths.append(f"_VF.{form}")
-            if form in _builtin_methods(torch.Tensor):
+            if form in functions:
+                paths.append(form if _is_a_builtin(public.get(form)) else f"_VF.{form}")
+            if form in methods and _is_a_builtin(getattr(torch.Tensor, form)):
                 paths.append(f"Tensor.{form}")
     return dict.fromkeys(paths, parameters)
 
 
-@functools.cache
-def _names_of(owner: Any) -> frozenset[str]:
-    return frozenset(dir(owner))
+def _is_a_builtin(function: Any) -> bool:
+    return type(function) in targets.BUILTIN_TYPES or type(_unwrapped(function)) in targets.BUILTIN_TYPES
 
 
-@functools.cache
-def _builtin_methods(tensor: type) -> frozenset[str]:
-    in_python = {name for name, value in vars(tensor).items() if inspect.isfunction(value)}
-    return _names_of(tensor.__base__) - {name for name in in_python if vars(tensor)[name] not in targets.by_wrapper}
+def _unwrapped(function: Any) -> Any:
+    function = function.__func__ if type(function) is MethodType else function
+    return target.original if (target := targets.by_wrapper.get(function)) else function
 
 
 def _rows(owner: Any, table: Mapping[str, str] | str, rule: Rule) -> list[AddRule]:
-    if isinstance(table, str):
-        return [AddRule(owner, table, rule)]
-    rules = {names: rule._replace(names=tuple(names.split())) for names in set(table.values())}
-    return [AddRule(owner, path, rules[names]) for path, names in table.items() if _exists(owner, path)]
+    places: defaultdict[tuple[str, bool], list[tuple[Any, str]]] = defaultdict(list)
+    is_torch = getattr(owner, "__name__", "") == "torch"
+    for path, names in {table: ""}.items() if isinstance(table, str) else table.items():
+        *parents, name = path.split(".")
+        try:
+            parent = functools.reduce(getattr, parents, owner) if parents else owner
+            function = getattr(parent, name)
+        except AttributeError:
+            if isinstance(table, str):
+                raise
+            # A release that lacks a public operator lacks its fault too. A private name may have been changed, though.
+            if path.startswith("_"):
+                events.trouble(f"{path} has gone from this release, so its faults are not repaired.")
+            continue
+        is_an_operator = is_torch
+        if type(function) not in targets.BUILTIN_TYPES and type(function := _unwrapped(function)) is FunctionType:
+            names, is_an_operator = names or _parameters_of(function), is_torch and parents == ["Tensor"]
+        places[names, is_an_operator].append((parent, name))
+    return [
+        AddRule(rule._replace(names=tuple(names.split())), rows, _kind_of_target(is_an_operator))
+        for (names, is_an_operator), rows in places.items()
+    ]
 
 
-def _exists(owner: Any, path: str) -> bool:
-    """A release that lacks a public operator lacks its fault too. A private name may have been changed, though."""
-    found = functools.reduce(lambda parent, name: getattr(parent, name, None), path.split("."), owner)
-    if found is None and path.startswith("_"):
-        events.trouble(f"{path} has gone from this release, so its faults are not repaired.")
-    return found is not None
+def _parameters_of(function: Function) -> str:
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    return " ".join(code.co_varnames[: code.co_argcount] if code else ())
+
+
+def _kind_of_target(is_an_operator: bool) -> Kind:
+    if not is_an_operator:
+        return targets.PythonFunction
+    from dtype_autofix.intercept.builtins import Builtin  # It needs torch, and not every patch does.
+
+    return Builtin
 
 
 class AddRule:
-    """The change that adds one rule to one target. The first such change wraps the target, and the last unwraps it."""
+    """The change that adds one rule to some targets. A target's first rule wraps it, and its last unwraps it."""
 
-    def __init__(self, owner: Any, path: str, rule: Rule, kind: type[targets.Target] | None = None) -> None:
-        self._owner, self._name, _ = wrapt.resolve_path(owner, path)
-        self._rule, self._kind = rule, kind
-        function = self._current()
-        if (target := targets.by_wrapper.get(function)) is not None:
-            function = target.original
-        is_operator = not inspect.isfunction(function) or path.startswith("Tensor.")
-        if kind is None and is_operator and getattr(owner, "__name__", "") == "torch":
-            from dtype_autofix.intercept.builtins import Builtin
-
-            self._kind = Builtin
-        if not rule.names and inspect.isfunction(function) and inspect.isfunction(inspect.unwrap(function)):
-            parameters = inspect.signature(function).parameters.values()
-            self._rule = rule._replace(names=tuple(p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD))
-
-    def _current(self) -> Any:
-        function = getattr(self._owner, self._name)
-        return getattr(function, "__func__", function)
+    def __init__(self, rule: Rule, places: list[tuple[Any, str]], kind: Kind) -> None:
+        self._rule, self._places, self._kind = rule, places, kind
+        self._targets: list[targets.Target] = []
 
     def apply(self, patch_id: str) -> None:
-        function = self._current()
-        self._rule = Rule(patch_id, *self._rule[1:])
-        self._target = targets.by_wrapper.get(function) or (self._kind or targets.Target)(
-            self._owner, self._name, function
-        )
-        if not any(rule[:4] == self._rule[:4] for rule in self._target.rules):
-            self._target.set_rules([*self._target.rules, self._rule])
+        self._rule = rule = Rule(patch_id, *self._rule[1:])
+        for owner, name in self._places:
+            function = getattr(owner, name)
+            function = function.__func__ if type(function) is MethodType else function
+            self._targets.append(target := targets.by_wrapper.get(function) or self._kind(owner, name, function))
+            target.add_rule(rule)
 
     def undo(self) -> None:
-        self._target.set_rules([rule for rule in self._target.rules if rule is not self._rule])
+        for target in self._targets:
+            target.set_rules([rule for rule in target.rules if rule is not self._rule])

@@ -6,7 +6,7 @@ import functools
 from types import ModuleType
 from typing import Any
 
-import wrapt
+from dtype_autofix.intercept import targets
 
 
 class View(ModuleType):
@@ -27,8 +27,8 @@ class View(ModuleType):
 
     def apply(self, patch_id: str = "") -> None:
         if not isinstance(self._module, View):
-            wrapt.apply_patch(self._owner, self._name, self)
+            targets.put(self._owner, self._name, self)
 
     def undo(self) -> None:
         if getattr(self._owner, self._name) is self:
-            wrapt.apply_patch(self._owner, self._name, self._module)
+            targets.put(self._owner, self._name, self._module)
