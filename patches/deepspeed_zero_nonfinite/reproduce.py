@@ -1,15 +1,15 @@
 """Train with ZeRO-2 offload on two ranks, one of which meets a batch that is all padding."""
 
+import importlib.metadata
 import os
 import sys
 import tempfile
 from typing import Any
 
-from dtype_autofix.core import gates
-from dtype_autofix.core.registry import Releases
+from packaging.version import Version
 
 # Older releases run on the CPU only with Intel's extensions, so their CUDA accelerator is pointed at the CPU.
-has_cpu_accelerator = gates.in_range(gates.installed_version("deepspeed") or "", Releases("0.14"))
+has_cpu_accelerator = Version(importlib.metadata.version("deepspeed")) >= Version("0.14")
 os.environ["DS_ACCELERATOR"] = "cpu" if has_cpu_accelerator else "cuda"
 os.environ.update(CUDA_VISIBLE_DEVICES="", LOCAL_SIZE="2", WORLD_SIZE="2")
 os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"

@@ -6,6 +6,7 @@ pickled nor copied.
 
 from __future__ import annotations
 
+import abc
 import contextlib
 import functools
 import inspect
@@ -22,7 +23,7 @@ _WRAPPED_WITH_TORCH = ("torch", "threading", "dtype_autofix")
 _order_of_rules = operator.attrgetter("stage", "is_last_resort", "patch")
 
 
-class Target:
+class Target(abc.ABC):
     """The rules for one function, and the places where its wrapper stands for as long as there are any."""
 
     def __init__(self, original: Function, wrapper: Function, places: list[tuple[Any, str]]) -> None:
@@ -50,11 +51,11 @@ class Target:
         elif not rules:
             self.unbind()
 
-    def bind(self) -> None:
-        raise NotImplementedError
+    @abc.abstractmethod
+    def bind(self) -> None: ...
 
-    def unbind(self) -> None:
-        raise NotImplementedError
+    @abc.abstractmethod
+    def unbind(self) -> None: ...
 
 
 class PythonFunction(Target):
