@@ -9,7 +9,15 @@ _FIX = f"{__name__}.fix"
 _INDEXERS = "gather index_select scatter scatter_add scatter_reduce index_add index_copy index_fill"
 
 
-def _changes(torch: ModuleType) -> list[Change]:
+def _changes(module: ModuleType) -> list[Change]:
+    if module.__name__ == "torch":
+        return _changes_to_torch(module)
+    from . import generation
+
+    return generation.changes(module)
+
+
+def _changes_to_torch(torch: ModuleType) -> list[Change]:
     look_ups = {
         **dict.fromkeys(["embedding", "embedding_renorm_"], "weight indices"),
         "nn.functional.one_hot": "indices",
@@ -29,7 +37,7 @@ PATCH = Patch(
     summary="Widens ids in a narrow or unsigned integer dtype to int64.",
     affected={"torch": Releases("2.0")},
     tested={"torch": "2.16.0"},
-    targets=("torch",),
+    targets=("torch", "transformers.generation.utils"),
     changes=_changes,
     fails_with="'indices' to have one of",
     advice=Advice(

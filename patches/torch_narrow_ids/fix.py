@@ -8,6 +8,8 @@ from dtype_autofix.core.events import Repair
 from dtype_autofix.intercept.calls import Call, Plan
 from dtype_autofix.numerics import casting
 
+from . import generation
+
 _IDS = ("indices", "index", "offsets")
 _IGNORED_LABEL = -100
 
@@ -17,6 +19,8 @@ def widen(call: Call, names: tuple[str, ...] = _IDS) -> Plan | None:
         names = ("input",)
     given = {name: ids.dtype for name in names if casting.is_plain(ids := call.get(name))}
     narrow = {name: dtype for name, dtype in given.items() if dtype in casting.IDS and dtype is not torch.int64}
+    if not call.tracer and not set(narrow.values()).isdisjoint(generation.UNPROMOTED):
+        generation.watch_joins()
     repairs = [Repair("ids", dtype, torch.int64) for dtype in dict.fromkeys(narrow.values())]
     return Plan(repairs, mend=dict.fromkeys(narrow, torch.Tensor.long)) if narrow else None
 

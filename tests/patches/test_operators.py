@@ -267,6 +267,40 @@ class TestIds:
         model, ids = toy_llama(), torch.randint(64, (2, 8))
         same(model(ids.to(dtype), labels=ids.to(dtype)).loss, model(ids, labels=ids).loss)
 
+    @pytest.mark.parametrize("dtype", UNSIGNED)
+    @pytest.mark.parametrize("options", [{}, {"num_beams": 2}, {"do_sample": True, "repetition_penalty": 1.3}])
+    def test_generating_from_an_unsigned_prompt(self, dtype, options, notices):
+        model, ids = toy_llama(pad_token_id=0).eval(), torch.randint(3, 64, (2, 6))
+
+        def generate(*args, **kwargs):
+            torch.manual_seed(0)
+            return model.generate(*args, **kwargs, max_new_tokens=6, **options)
+
+        want = generate(ids)
+        assert not notices
+        same(generate(ids.to(dtype)), want)
+        same(generate(input_ids=ids.to(dtype)), want)
+        assert "the prompt's ids" in notices[0] and "input_ids.long()" in notices[0]
+
+    @needs("torch", ">=2.3")
+    def test_a_loop_of_ones_own_joins_an_unsigned_prompt_with_its_tokens(self):
+        code = """
+            import pytest, torch
+            table = torch.nn.Embedding(9, 9)
+            def extend(ids):
+                token = table(ids)[:, -1].argmax(-1, keepdim=True)
+                return torch.cat((ids, token), dim=1)
+            want = extend(prompt := torch.tensor([[1, 2], [3, 4]]))
+            assert not hasattr(torch.cat, "__wrapped__")
+            for function in extend, extend, torch.compile(extend, backend="aot_eager"):
+                torch.testing.assert_close(function(prompt.to(torch.uint16)), want)
+            torch.testing.assert_close(torch.compile(extend, backend="aot_eager", fullgraph=True)(prompt), want)
+            assert torch.cat([prompt.to(torch.uint16)] * 2).dtype is torch.uint16
+            pytest.raises(RuntimeError, torch.cat, [prompt.to(torch.uint16), prompt.short()]).match("Promotion")
+        """
+        assert passes(run_code(code)).stderr.count("torch_narrow_ids at") >= 2
+        assert "'indices' to have one of" in run_code(code, DTYPE_AUTOFIX="off").stderr
+
     @needs("torch", ">=2.3")
     def test_labels_that_were_padded_with_minus_100(self):
         labels, logits = torch.tensor([3, 7, -100]), torch.randn(3, 65536)
