@@ -1,11 +1,25 @@
+from types import ModuleType
+
+from dtype_autofix.core.engine import Change
 from dtype_autofix.core.registry import Advice, Patch, Releases
+from dtype_autofix.intercept.late import deferred
+
+_FIX = f"{__name__}.fix"
+
+
+def _changes(torch: ModuleType) -> list[Change]:
+    from dtype_autofix.intercept import optimizers
+
+    may_outlive_a_step = deferred(f"{__name__}.cache", "may_outlive_a_step")
+    return [*optimizers.before_update(deferred(_FIX, "remember_weights"), when=may_outlive_a_step)]
+
 
 PATCH = Patch(
     summary="Clears autocast's stale casts of weights that a step has changed.",
     affected={"torch": Releases("2.0")},
     tested={"torch": "2.16.0"},
     targets=("torch",),
-    needs_an_optimizer=True,
+    changes=_changes,
     fails_with="did not learn",
     advice=Advice(
         __name__,

@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from dtype_autofix.numerics import casting, values
 
 
-def may_outlive_a_step() -> bool:
+def may_outlive_a_step(optimizer: Any) -> bool:
     """The cache lasts until the outermost block ends, even if that block has enabled=False."""
     torch.autocast_increment_nesting()
     return torch.autocast_decrement_nesting() > 0 or torch._C._is_any_autocast_enabled()

@@ -6,14 +6,12 @@ The cache is not cleared at the step itself, since a block that ends before the 
 from __future__ import annotations
 
 import functools
-from types import ModuleType
 from typing import Any
 
 import torch
 
-from dtype_autofix.core.engine import Change
 from dtype_autofix.core.events import Repair
-from dtype_autofix.intercept import optimizers, tracing
+from dtype_autofix.intercept import tracing
 from dtype_autofix.intercept.calls import Call, Plan, tensors_in
 from dtype_autofix.intercept.rules import before, spellings
 
@@ -32,11 +30,7 @@ _was_cleared_without_gradients = False
 """Older releases then refill the cache with casts that have no graph, so it has to be cleared once more."""
 
 
-def changes(module: ModuleType) -> list[Change]:
-    return [*optimizers.before_update(_remember_weights, when=lambda optimizer: cache.may_outlive_a_step())]
-
-
-def _remember_weights(call: Call) -> None:
+def remember_weights(call: Call) -> None:
     _watch_operators()
     _stepped.update(id(weight) for group in call.get("optimizer").param_groups for weight in group["params"])
 

@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import weakref
-from types import ModuleType
 from typing import Any
 
 import torch
 
-from dtype_autofix.core.engine import Change
 from dtype_autofix.core.events import Concern
 from dtype_autofix.intercept import guard, optimizers
 from dtype_autofix.intercept.calls import Call
@@ -36,14 +34,15 @@ _measurements: weakref.WeakKeyDictionary[Any, _Measurement | None] = weakref.Wea
 """None stands for an optimizer that has had its verdict."""
 
 
-def changes(module: ModuleType) -> list[Change]:
-    return [
-        *optimizers.before_update(_take_sample, when=lambda optimizer: _measurements.get(optimizer, True)),
-        *optimizers.after_step(_judge_sample, when=_measurements.get),
-    ]
+def awaits_its_verdict(optimizer: Any) -> bool:
+    return _measurements.get(optimizer, True) is not None
 
 
-def _take_sample(call: Call) -> None:
+def is_being_measured(optimizer: Any) -> bool:
+    return _measurements.get(optimizer) is not None
+
+
+def take_sample(call: Call) -> None:
     optimizer = call.get("optimizer")
     groups = [group for group in optimizer.param_groups if any(w.dtype is torch.bfloat16 for w in group["params"])]
     measurement = _measurements.get(optimizer) or _Measurement()
@@ -86,7 +85,7 @@ def _scheduled_peak(group: dict[str, Any]) -> float:
     return 0.0 if peak >= 1 and "betas" in group else peak  # For Adam that is no rate, but a factor, as in Noam's.
 
 
-def _judge_sample(call: Call) -> None:
+def judge_sample(call: Call) -> None:
     optimizer = call.get("optimizer")
     measurement = _measurements[optimizer]
     if measurement is None or measurement.sample is None:

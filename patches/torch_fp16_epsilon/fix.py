@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import weakref
-from types import ModuleType
 from typing import Any
 
 import torch
 
-from dtype_autofix.core.engine import Change
 from dtype_autofix.core.events import Concern
-from dtype_autofix.intercept import dispatch, guard, optimizers
+from dtype_autofix.intercept import guard
 from dtype_autofix.intercept.calls import Call
 from dtype_autofix.numerics import epsilon
 
@@ -19,16 +17,11 @@ from . import PATCH
 _warned: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
-def changes(module: ModuleType) -> list[Change]:
-    # It runs after any repair, so that it has nothing to say about weights that are float32 by now.
-    return [*optimizers.before_update(_warn, _needs_a_look, dispatch.AFTER)]
-
-
-def _needs_a_look(optimizer: Any) -> bool:
+def needs_a_look(optimizer: Any) -> bool:
     return epsilon.is_at_risk(optimizer) and optimizer not in _warned
 
 
-def _warn(call: Call) -> None:
+def warn(call: Call) -> None:
     optimizer = call.get("optimizer")
     if not (epsilon.is_at_risk(optimizer) and epsilon.would_be_ruined(call)):
         return

@@ -3,7 +3,8 @@ from typing import Any
 
 from dtype_autofix.core.engine import Change
 from dtype_autofix.core.registry import Advice, Patch, Releases
-from dtype_autofix.intercept.rules import after, deferred
+from dtype_autofix.intercept.late import deferred
+from dtype_autofix.intercept.rules import after
 
 _FIX = f"{__name__}.fix"
 FEWEST_TERMS = 1024

@@ -3,27 +3,20 @@
 from __future__ import annotations
 
 import weakref
-from types import ModuleType
 from typing import Any
 
 import torch
 
 from dtype_autofix.core import registry
-from dtype_autofix.core.engine import Change
-from dtype_autofix.intercept import optimizers
 from dtype_autofix.intercept.calls import Call, Decline, Plan
-from dtype_autofix.numerics import epsilon, loaded_moments, master_weights
+from dtype_autofix.numerics import epsilon, master_weights
 
 from . import PATCH
 
 _reasons_for_refusal: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
 
 
-def changes(module: ModuleType) -> list[Change]:
-    return [*optimizers.before_update(_make_weights_float32, epsilon.is_at_risk), *loaded_moments.changes()]
-
-
-def _make_weights_float32(call: Call) -> Plan | None:
+def make_weights_float32(call: Call) -> Plan | None:
     optimizer = call.get("optimizer")
     # Someone who has named this patch wants float32 weights from the first step, whatever the gradients are.
     is_named = PATCH.is_asked_for(registry.current_settings())

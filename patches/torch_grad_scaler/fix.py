@@ -3,23 +3,15 @@
 from __future__ import annotations
 
 import itertools
-from types import ModuleType
 from typing import Any
 
 import torch
 
-from dtype_autofix.core.engine import Change
 from dtype_autofix.intercept.calls import Call, Plan
-from dtype_autofix.intercept.rules import on_refusal
-from dtype_autofix.numerics import casting, loaded_moments, master_weights
+from dtype_autofix.numerics import casting, master_weights
 
 
-def changes(module: ModuleType) -> list[Change]:
-    scaler = getattr(torch.amp, "GradScaler", torch.cuda.amp.GradScaler)
-    return [*on_refusal(scaler, {"unscale_": "self optimizer"}, _make_weights_float32), *loaded_moments.changes()]
-
-
-def _make_weights_float32(call: Call) -> Plan | None:
+def make_weights_float32(call: Call) -> Plan | None:
     scaler, optimizer = call.get("self"), call.get("optimizer")
     # The scaler also raises when it is used out of turn. These two errors are the ones about a dtype.
     is_early = "unscale FP16" in str(call.outcome)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from dtype_autofix.core.events import Repair
-from dtype_autofix.intercept import tracing
+from dtype_autofix.intercept import late, tracing
 from dtype_autofix.intercept.calls import Call, Plan, tensors_in
 from dtype_autofix.numerics import casting, operands
 
@@ -24,8 +24,7 @@ def drops_float16(input: Any = None, p: float = 0, train: bool = False) -> bool:
 
 
 def widen_dropout(call: Call) -> Plan | None:
-    from dtype_autofix.intercept import fallbacks
-
+    fallbacks = late.module("dtype_autofix.intercept.fallbacks")
     return None if fallbacks.has_its_own(PATCH.id, RuntimeError()) else widen_and_cast_back(call)
 
 

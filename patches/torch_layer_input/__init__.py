@@ -6,7 +6,8 @@ from dtype_autofix.core.engine import Change
 from dtype_autofix.core.registry import Advice, Patch, Releases
 from dtype_autofix.core.wordings import FLOATS_DIFFER
 from dtype_autofix.intercept.calls import tensors_in
-from dtype_autofix.intercept.rules import before, deferred, on_refusal
+from dtype_autofix.intercept.late import deferred
+from dtype_autofix.intercept.rules import before, on_refusal
 
 _PRODUCTS = {
     **dict.fromkeys(["nn.functional.linear", "conv1d", "conv2d", "conv3d"], "input weight bias"),

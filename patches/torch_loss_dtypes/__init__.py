@@ -4,7 +4,8 @@ from typing import Any
 from dtype_autofix.core.engine import Change
 from dtype_autofix.core.registry import Advice, Patch, Releases
 from dtype_autofix.core.wordings import FLOAT, FLOATS_DIFFER, INTEGER
-from dtype_autofix.intercept.rules import after, deferred, on_refusal
+from dtype_autofix.intercept.late import deferred
+from dtype_autofix.intercept.rules import after, on_refusal
 
 _FIX, _BACKWARD = f"{__name__}.fix", f"{__name__}.backward"
 _LOSSES = {

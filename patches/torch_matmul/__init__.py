@@ -3,7 +3,8 @@ from types import ModuleType
 from dtype_autofix.core.engine import Change
 from dtype_autofix.core.registry import Advice, Patch, Releases
 from dtype_autofix.core.wordings import FLOATS_DIFFER
-from dtype_autofix.intercept.rules import deferred, on_refusal, spellings
+from dtype_autofix.intercept.late import deferred
+from dtype_autofix.intercept.rules import on_refusal, spellings
 
 _FIX = f"{__name__}.fix"
 # Every backend leaves these to torch's own kernels, which want one dtype.

@@ -3,7 +3,8 @@ from types import ModuleType
 from dtype_autofix.core.engine import Change
 from dtype_autofix.core.registry import Advice, Patch, Releases
 from dtype_autofix.core.wordings import NARROW_IDS, NOT_AN_INDEX
-from dtype_autofix.intercept.rules import deferred, on_refusal, spellings
+from dtype_autofix.intercept.late import deferred
+from dtype_autofix.intercept.rules import on_refusal, spellings
 
 _FIX = f"{__name__}.fix"
 _INDEXERS = "gather index_select scatter scatter_add scatter_reduce index_add index_copy index_fill"

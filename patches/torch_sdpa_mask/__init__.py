@@ -3,7 +3,8 @@ from typing import Any
 
 from dtype_autofix.core.engine import Change
 from dtype_autofix.core.registry import Advice, Patch, Releases
-from dtype_autofix.intercept.rules import before, deferred, on_refusal
+from dtype_autofix.intercept.late import deferred
+from dtype_autofix.intercept.rules import before, on_refusal
 
 FLOAT32_ON_CUDNN = "float32 masks on cuDNN"
 BOOL_ROWS_ON_CUDNN = "rows of False on cuDNN"

@@ -2,7 +2,8 @@ from types import ModuleType
 
 from dtype_autofix.core.engine import Change
 from dtype_autofix.core.registry import Advice, Patch, Releases
-from dtype_autofix.intercept.rules import deferred, on_refusal
+from dtype_autofix.intercept.late import deferred
+from dtype_autofix.intercept.rules import on_refusal
 
 _FIX = f"{__name__}.fix"
 _TABLE = {"nn.functional.scaled_dot_product_attention": "query key value attn_mask"}

@@ -18,10 +18,10 @@ from dtype_autofix.core.registry import Releases
 from dtype_autofix.intercept.calls import Call, Plan
 from dtype_autofix.intercept.rules import before
 
-from . import names_in_torch
+from . import knows_dtype_keyword, names_in_torch
 
 _VERSION = gates.installed_version("transformers") or gates.UNKNOWN
-_KNOWS_DTYPE_KEYWORD = gates.in_range(_VERSION, Releases("4.56"))
+_KNOWS_DTYPE_KEYWORD = knows_dtype_keyword()
 _KEYWORDS = ("dtype", "torch_dtype") if _KNOWS_DTYPE_KEYWORD else ("torch_dtype",)
 # The first release of each method that reads "bfloat16". None reads "torch.bfloat16".
 _READS_BARE_NAMES = {"from_pretrained": Releases("4.42"), "_from_config": Releases("4.49")}

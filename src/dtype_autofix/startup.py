@@ -9,8 +9,6 @@ from typing import cast
 from dtype_autofix.advice import crashes
 from dtype_autofix.core import engine, events, registry
 from dtype_autofix.core.public import Status
-from dtype_autofix.intercept import rules
-from dtype_autofix.intercept.calls import Call
 from dtype_autofix.output import counts, notices
 
 _first_call = threading.Lock()
@@ -34,27 +32,7 @@ def library_imported(module: ModuleType | None, watched: set[str]) -> None:
         crashes.watch()
         if settings.findings_file:
             engine.when_imported("torch", _start_diagnose)
-    # Where torch was imported before the hook was there, an optimizer may have been made already.
-    if module is not None and module.__name__ == "torch":
-        _wait_for_an_optimizer(module)
     engine.modules_imported(module)
-
-
-def _wait_for_an_optimizer(torch: ModuleType) -> None:
-    """An optimizer that is made, copied or unpickled gives its step the hooks through this method."""
-    optimizer = getattr(getattr(torch, "optim", None), "Optimizer", None)
-    if not hasattr(optimizer, "_patch_step_function"):
-        return
-
-    def take_up(call: Call) -> None:
-        engine.take_up(torch)
-        wait.undo()
-
-    (wait,) = rules.before(optimizer, "_patch_step_function", take_up)
-    wait.apply("the wait for an optimizer")
-    for patch in registry.patches().values():
-        if patch.needs_an_optimizer:
-            engine.put_off(patch.id)
 
 
 def _start_diagnose(torch: ModuleType) -> None:

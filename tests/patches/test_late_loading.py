@@ -6,15 +6,10 @@ import json
 import pytest
 import torch
 
-from dtype_autofix.intercept import rules, targets
-from helpers import passes, run_code, run_in_forks
+from dtype_autofix.intercept import late, targets
+from helpers import passes, run_code
 
-LOST_UPDATES = """
-for _ in range(10):
-    optimizer.param_groups[0]["params"][0].grad = torch.ones(64).bfloat16()
-    optimizer.step()
-"""
-NEW_OPTIMIZER = "torch.optim.Adam([torch.ones(64).bfloat16().requires_grad_()], lr=1e-5)"
+REPAIR = "assert torch.nn.Linear(2, 2)(torch.ones(2).double()).dtype is torch.float32"
 
 
 def test_a_healthy_program_loads_no_rule():
@@ -34,36 +29,69 @@ def test_a_healthy_program_loads_no_rule():
 
 def test_every_deferred_function_exists():
     functions = [each for target in targets.by_wrapper.values() for rule in target.rules for each in rule[3:6]]
-    names = {each.args for each in functions if getattr(each, "func", None) is rules._ask}
+    names = {each.args for each in functions if getattr(each, "func", None) is late._ask}
     assert len(names) > 20 and all(callable(getattr(importlib.import_module(module), name)) for module, name in names)
 
 
-def test_the_first_optimizer_is_watched_wherever_it_comes_from(tmp_path):
-    passes(run_code(f"import torch, pickle; pickle.dump({NEW_OPTIMIZER}, open('saved', 'wb'))", cwd=tmp_path))
-    sources = {
-        "made": f"optimizer = {NEW_OPTIMIZER}",
-        "unpickled": f"optimizer = pickle.load(open({str(tmp_path / 'saved')!r}, 'rb'))",
-        "threads": f"optimizer, *_ = futures.ThreadPoolExecutor(4).map(lambda _: {NEW_OPTIMIZER}, range(4))",
-    }
-    for name, source in sources.items():
-        (tmp_path / name).write_text(f"import pickle, torch\nfrom concurrent import futures\n{source}{LOST_UPDATES}")
-    for name, done in zip(sources, run_in_forks([tmp_path / name for name in sources])):
-        assert done.stderr.count("dtype-autofix:") == done.stderr.count("torch_bf16_lost_updates at") == 1, name
-
-
-def test_an_optimizer_that_is_older_than_the_hook_is_watched():
-    code = f"import os, torch, dtype_autofix\noptimizer = {NEW_OPTIMIZER}\n"
-    code += f"del os.environ['DTYPE_AUTOFIX']; dtype_autofix.install(){LOST_UPDATES}"
-    assert "torch_bf16_lost_updates at" in passes(run_code(code, DTYPE_AUTOFIX="off")).stderr
-
-
-@pytest.mark.parametrize(("disabled", "state"), [("", "applied"), ("torch_grad_scaler", "off")])
-def test_the_wait_for_an_optimizer_shows_in_no_status_and_leaves_nothing(disabled, state):
+def test_a_fork_waits_for_a_rule_that_another_thread_is_loading():
     code = f"""
-        import torch, dtype_autofix
-        assert dtype_autofix.status()["patches"]["torch_grad_scaler"]["state"] == {state!r}
-        {NEW_OPTIMIZER}
-        assert dtype_autofix.status()["patches"]["torch_grad_scaler"]["state"] == {state!r}
-        assert not hasattr(torch.optim.Optimizer._patch_step_function, "__wrapped__")
+        import faulthandler, os, sys, threading, time, torch
+        is_loading = threading.Event()
+        def hold_up(event, arguments):
+            if event == "exec" and "torch_layer_input/fix" in getattr(arguments[0], "co_filename", ""):
+                is_loading.set(), time.sleep(1)
+        def repair(): {REPAIR}
+        sys.addaudithook(hold_up)
+        threading.Thread(target=repair).start()
+        assert is_loading.wait(30)
+        if not os.fork():
+            faulthandler.dump_traceback_later(20, exit=True)
+            repair(), os._exit(0)
+        assert os.wait()[1] == 0
     """
-    passes(run_code(code, DTYPE_AUTOFIX_DISABLE=disabled))
+    passes(run_code(code))
+
+
+HARD_MOMENTS = {
+    "a mocked torch": """
+with unittest.mock.patch("torch.Tensor", type("Fake", (), {})):
+    refuse()
+""",
+    "the end of the process": """
+class Last:
+    def __del__(self, refuse=refuse): refuse()
+last = Last()
+""",
+    "a deep stack": """
+def descend(depth): return descend(depth - 1) if depth else refuse()
+descend(sys.getrecursionlimit() - 20)
+""",
+}
+
+
+@pytest.mark.parametrize("moment", HARD_MOMENTS)
+def test_a_rule_that_cannot_be_loaded_yet_is_silent_and_works_later(moment):
+    code = f"""
+import os, sys, unittest.mock
+sys.modules["dill"] = None  # It would keep this module until torch itself has been torn down.
+import torch
+def refuse(mm=torch.mm, x=torch.ones(2, 3), write=os.write):
+    try: mm(x, x)
+    except RuntimeError: write(1, b"refused")
+{HARD_MOMENTS[moment]}
+{REPAIR}
+"""
+    done = passes(run_code(code))
+    assert done.stdout == "refused" and done.stderr.count("dtype-autofix:") == done.stderr.count("repaired") == 1
+
+
+def test_optimizers_are_watched_from_the_import_of_torch():
+    """Later, a program's own hook would come first, and a reference that it has kept would bypass the wrapper."""
+    code = """
+        import torch
+        from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+        assert len(_global_optimizer_pre_hooks) == len(_global_optimizer_post_hooks) == 1
+        for method in torch.optim.Optimizer.load_state_dict, torch.cuda.amp.GradScaler.unscale_:
+            assert "dtype_autofix" in method.__code__.co_filename
+    """
+    passes(run_code(code))

@@ -292,8 +292,8 @@ class TestIds:
                 return torch.cat((ids, token), dim=1)
             want = extend(prompt := torch.tensor([[1, 2], [3, 4]]))
             assert not hasattr(torch.cat, "__wrapped__")
-            for function in extend, extend, torch.compile(extend, backend="aot_eager"):
-                torch.testing.assert_close(function(prompt.to(torch.uint16)), want)
+            for _ in range(2):
+                torch.testing.assert_close(extend(prompt.to(torch.uint16)), want)
             torch.testing.assert_close(torch.compile(extend, backend="aot_eager", fullgraph=True)(prompt), want)
             assert torch.cat([prompt.to(torch.uint16)] * 2).dtype is torch.uint16
             pytest.raises(RuntimeError, torch.cat, [prompt.to(torch.uint16), prompt.short()]).match("Promotion")

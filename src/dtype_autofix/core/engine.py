@@ -29,7 +29,6 @@ _lock = threading.RLock()
 _watched: set[str] = set()
 _seen: set[str] = set()
 _applied: defaultdict[str, list[Change]] = defaultdict(list)
-_put_off: set[str] = set()
 _skipped: dict[str, str] = {}
 _callbacks: defaultdict[str, list[Callable[[ModuleType], None]]] = defaultdict(list)
 
@@ -49,19 +48,8 @@ def modules_imported(latest: ModuleType | None) -> None:
         for callback in list(_callbacks.get(module.__name__, ())):
             _call(callback, module)
         for patch in registry.patches().values():
-            if module.__name__ in patch.targets and patch.id not in _put_off:
+            if module.__name__ in patch.targets:
                 _apply(patch, module)
-
-
-def put_off(patch_id: str) -> None:
-    """The patch counts as applied, and whoever asks for this has to call `take_up` before its fault can occur."""
-    _put_off.add(patch_id)
-
-
-def take_up(module: ModuleType) -> None:
-    for patch_id in sorted(_put_off):
-        _apply(registry.patches()[patch_id], module)
-    _put_off.clear()  # Last, so that no other thread goes on before the patches are there.
 
 
 def when_imported(name: str, callback: Callable[[ModuleType], None]) -> None:
@@ -112,7 +100,7 @@ def state_of(patch_id: str, hook_is_installed: bool = True) -> gates.Gate:
     gate = gates.gate(patch, registry.current_settings())
     if not gate.is_open:
         return gate
-    if patch_id in _applied or patch_id in _put_off:
+    if patch_id in _applied:
         return gates.Gate("applied", gate.reason)
     if not hook_is_installed:
         return gates.Gate("waiting", "install() has not been called")

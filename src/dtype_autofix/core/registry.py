@@ -76,8 +76,6 @@ class Patch(NamedTuple):
     changes_healthy_runs: bool = False
     """Such a patch is turned on by its id alone, and not by DTYPE_AUTOFIX=all."""
     only_warns: bool = False
-    needs_an_optimizer: bool = False
-    """Such a patch is loaded when the first optimizer is made, and not while torch is imported."""
     links: tuple[str, ...] = ()
     parts: Mapping[str, Mapping[str, Releases]] = {}
     """For a patch whose repairs are needed on different releases: each one's name, and its own `affected`."""

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from dtype_autofix.core import engine
-from dtype_autofix.intercept import compilers, dispatch, dynamo, targets, tracing
+from dtype_autofix.intercept import compilers, dispatch, dynamo, late, targets, tracing
 from dtype_autofix.intercept.calls import Call, Function, Plan, Rule
 from dtype_autofix.intercept.guard import FAILED, guarded
 
@@ -168,9 +168,8 @@ class Builtin(targets.Target):
 
     def _add_shortcut(self, call: Call, rule: Rule, plan: Plan) -> None:
         if plan.mend:
-            from dtype_autofix.intercept.shortcuts import Shortcuts  # Only a program with a fault gets here.
-
-            self._shortcuts = self._shortcuts or Shortcuts(by_sizes=any(each.is_last_resort for each in self.rules))
+            kind = late.module("dtype_autofix.intercept.shortcuts").Shortcuts
+            self._shortcuts = self._shortcuts or kind(by_sizes=any(each.is_last_resort for each in self.rules))
             self.alert()
             self._shortcuts.add(self.wrapper.__code__, call, rule, plan)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from dtype_autofix.core import events
-from dtype_autofix.intercept import dynamo, faults
+from dtype_autofix.intercept import dynamo, faults, late
 from dtype_autofix.intercept.calls import Call, Decline, Plan, Rule
 from dtype_autofix.intercept.guard import FAILED, Refusal, guarded, is_strict, refuse
 
@@ -152,8 +152,7 @@ def _is_refusal(error: Exception) -> bool:
 def _stands_aside(rule: Rule, error: Exception) -> bool:
     if not rule.spares_fallbacks:
         return False
-    from dtype_autofix.intercept import fallbacks  # It needs torch, and only a program with a fault gets here.
-
+    fallbacks = late.module("dtype_autofix.intercept.fallbacks")
     return guarded(rule.patch, fallbacks.has_its_own, rule.patch, error) is not False
 
 

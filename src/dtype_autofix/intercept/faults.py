@@ -8,6 +8,7 @@ from typing import Any
 
 from dtype_autofix.core import callsites
 from dtype_autofix.core.events import Fault, Repair
+from dtype_autofix.intercept import late
 from dtype_autofix.intercept.calls import Call, Plan, Rule
 from dtype_autofix.intercept.guard import FAILED, guarded
 
@@ -33,8 +34,7 @@ def of(plan: Plan, rule: Rule, call: Call) -> list[Fault]:
 
 
 def _work_out(fault: Fault, repair: Repair, call: Call, mended: Call | None) -> Fault:
-    from dtype_autofix.intercept import particulars  # Only a program with a fault gets here.
-
+    particulars = late.module("dtype_autofix.intercept.particulars")
     casts = particulars.casts_between(call, mended, repair.cast)
     fault = particulars.added_to(fault, casts)
     for subscriber in operand_subscribers:

@@ -12,7 +12,7 @@ from typing import Any
 
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from dtype_autofix.intercept import dispatch, dynamo, targets
+from dtype_autofix.intercept import dispatch, dynamo, late, targets
 from dtype_autofix.intercept.calls import Function, Rule
 from dtype_autofix.intercept.guard import FAILED, guarded
 from dtype_autofix.intercept.rules import AddRule, Decide
@@ -93,14 +93,13 @@ class _BeforeHook(targets.PythonFunction):
             return self.wrapper(optimizer, {})
         if not any(test and test(optimizer) for test in self.tests):
             return None
-        import wrapt
 
         def run_and_look(wrapped: Function, instance: Any, more: Any, keywords: Any) -> Any:
             loss = wrapped(*more, **keywords)
             self.wrapper(optimizer, {})
             return loss
 
-        closure = wrapt.FunctionWrapper(closure, run_and_look)
+        closure = late.module("wrapt").FunctionWrapper(closure, run_and_look)
         return ((args[0], closure, *args[2:]), kwargs) if len(args) > 1 else (args, {**kwargs, "closure": closure})
 
 

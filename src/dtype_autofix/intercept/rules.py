@@ -7,7 +7,6 @@ written in Python knows its own names, so a path alone will do.
 from __future__ import annotations
 
 import functools
-import importlib
 import inspect
 from collections import defaultdict
 from collections.abc import Callable, Mapping
@@ -20,7 +19,6 @@ from dtype_autofix.intercept.calls import Call, Function, Plan, Rule
 
 Kind = Callable[[Any, str, Function], targets.Target]
 Decide = Callable[[Call], "Plan | None"]
-_imported = functools.cache(importlib.import_module)
 
 
 def on_refusal(
@@ -47,16 +45,6 @@ def before(
 def after(owner: Any, table: Mapping[str, str] | str, decide: Decide, when: Function | None = None) -> list[AddRule]:
     """For a result that is wrong without an error."""
     return _rows(owner, table, Rule("", dispatch.AFTER, (), decide, when))
-
-
-@functools.cache
-def deferred(module: str, name: str) -> Callable[[Call], Any]:
-    """A rule's function, which is imported when it is first asked. So a program loads only the rules it reaches."""
-    return functools.partial(_ask, module, name)
-
-
-def _ask(module: str, name: str, call: Call) -> Any:
-    return getattr(_imported(module), name)(call)
 
 
 def spellings(torch: Any, operators: str, parameters: str = "") -> dict[str, str]:

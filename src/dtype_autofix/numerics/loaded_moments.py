@@ -20,7 +20,7 @@ _loaded: weakref.WeakKeyDictionary[Any, dict[nn.Parameter, dict[str, Tensor]]] =
 
 def changes() -> list[AddRule]:
     return [
-        *after(torch.optim.Optimizer, {"load_state_dict": "self state_dict"}, _keep),
+        *after(torch.optim.Optimizer, "load_state_dict", _keep),
         *optimizers.after_step(_let_go, when=_loaded.__contains__),
     ]
 
