@@ -155,8 +155,8 @@ FAULTS = ("a float32 head", "an integer mask", "float32 embeddings")
 BENCHMARKS = {
     "start": [(start_up,)],
     "import": [(import_hook,)],
-    "healthy": [(healthy, "toy", "cpu", (1500, 150), 3)],
-    "repaired": [(repaired, title, "135m", "cpu", 40) for title in FAULTS],
+    "healthy": [(healthy, "toy", "cpu", (1500, 500), 3)],
+    "repaired": [(repaired, title, "135m", "cpu", 150) for title in FAULTS],
     "memory": [(memory,)],
     "gpu": [(healthy, "1b", "cuda", (60, 30), 3), *((repaired, title, "1b", "cuda", 100) for title in FAULTS)],
 }

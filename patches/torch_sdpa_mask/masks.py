@@ -32,7 +32,7 @@ def _reading_of(mask: Tensor, dtype: torch.dtype) -> str | None:
     """None in a graph, which holds both readings and chooses as it runs."""
     if mask.numel() == 0:
         raise Decline(_DOUBTFUL)
-    if (bounds := _bounds.of(mask, lambda mask: torch.stack([mask.min(), mask.max()]))) is None:
+    if (bounds := _bounds.of(mask, lambda mask: torch.stack(torch.aminmax(mask)))) is None:
         return None
     if _ones_attend(*bounds):
         return "ones"
@@ -53,6 +53,8 @@ def _is_additive(lowest: Any, highest: Any) -> Any:
 def _from_integers(reading: str | None, dtype: torch.dtype, mask: Tensor) -> Tensor:
     if _reading_of(mask, dtype) != reading:  # The plan was made for an earlier mask.
         raise Decline(_DOUBTFUL)
+    if reading == "ones" and mask.is_cpu and _infinity_is_safe(mask):  # The CPU's kernels write False as -inf.
+        return mask.bool()
     if reading is not None:
         return _hiding_zeros(mask, dtype) if reading == "ones" else _saturated(mask, dtype)
     bounds = mask.min().long(), mask.max().long()

@@ -1,6 +1,7 @@
 """A repair that is repeated from the same line skips the refusal. It has to do just what the first one did."""
 
 import inspect
+from unittest import mock
 
 import pytest
 import torch
@@ -35,6 +36,13 @@ def test_it_is_counted_and_not_refused_again(forward, monkeypatch):
     before = fired()
     assert all(torch.equal(forward(X * scale), forward((X * scale).float())) for scale in (1, 2, 3))
     assert fired() == before + 3
+
+
+def test_a_rare_fault_is_refused_again_so_that_healthy_calls_need_no_look(forward, monkeypatch):
+    monkeypatch.setattr(dispatch, "repair", repair := mock.Mock(wraps=dispatch.repair))
+    for healthy_calls, expected in (5, 0), (30, 0), (100, 1), (5, 1):
+        *_, want = [forward(X.float()) for _ in range(healthy_calls)]
+        assert torch.equal(forward(X), want) and repair.call_count == expected
 
 
 def test_values_are_checked_each_time(forward):

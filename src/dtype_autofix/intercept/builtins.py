@@ -26,6 +26,8 @@ _PRIVATE_NAMESPACES = ("_C", "_C._nn", "_C._linalg", "_C._fft", "_C._special")
 _HOMES = {home: vars(home) for home in (torch, *operator.attrgetter(*_PRIVATE_NAMESPACES)(torch))}
 """In these, a builtin has no other name than its own."""
 _PLAIN = (Tensor, torch.nn.Parameter)
+_MISSES_THAT_COST_A_REFUSAL = 32
+"""Every call of a target looks for its shortcuts, so a fault that is rarer than this is cheaper without one."""
 _SEQUENCES = frozenset([list, tuple])
 _has_override = torch.overrides.has_torch_function
 _tracers: set[str] = set()
@@ -87,15 +89,18 @@ class Builtin(targets.Target):
 
     def set_rules(self, rules: list[Rule]) -> None:
         super().set_rules(rules)
-        self._shortcuts = None
-        wanted = {(rule.given, rule.names) for rule in rules if rule.stage != dispatch.ON_REFUSAL}
-        if _tracers or not self._names_its_wrapper or len(wanted) > 1:
-            self.alert()
-        elif wanted:
-            self.is_alert, (self.given, names) = True, wanted.pop()
-            self.position = names.index(self.given) if self.given else 0
+        self._drop_shortcuts()
         for test in filter(None, self.tests):
             dynamo.skip_frames_of(test)
+
+    def _drop_shortcuts(self) -> None:
+        self._shortcuts = None
+        wanted = {(rule.given, rule.names) for rule in self.rules if rule.stage != dispatch.ON_REFUSAL}
+        if _tracers or not self._names_its_wrapper or len(wanted) > 1:
+            self.alert()
+        else:
+            self.is_alert, (given, names) = bool(wanted), wanted.pop() if wanted else ("", ())
+            self.position, self.given = names.index(given) if given else 0, given
 
     def bind(self) -> None:
         for owner, name in self.places:
@@ -143,11 +148,13 @@ class Builtin(targets.Target):
                 operands = [each for each in operands if type(each) is not Tensor]
             return torch.overrides.handle_torch_function(self.wrapper, operands, *args, **kwargs)
         is_being_recorded = bool(_tracers) and _is_being_recorded()
-        if self._shortcuts and not is_being_recorded:
+        if (shortcuts := self._shortcuts) and not is_being_recorded:
             # Where there are other rules, the mended call may be theirs.
-            outcome = self._shortcuts.take(self.wrapper if self.rules[1:] else self.original, args, kwargs, 2)
+            outcome = shortcuts.take(self.wrapper if self.rules[1:] else self.original, args, kwargs, 2)
             if outcome is not dispatch.UNTOUCHED:
                 return outcome
+            if shortcuts.misses_in_a_row > _MISSES_THAT_COST_A_REFUSAL:
+                self._drop_shortcuts()
         if is_being_recorded or not (args and type(args[0]) in _PLAIN):
             tracer = guarded("the test for tracers", tracing.tracer, operands)
             if tracer and tracer is not FAILED:
@@ -169,9 +176,10 @@ class Builtin(targets.Target):
     def _add_shortcut(self, call: Call, rule: Rule, plan: Plan) -> None:
         if plan.mend:
             kind = late.module("dtype_autofix.intercept.shortcuts").Shortcuts
-            self._shortcuts = self._shortcuts or kind(by_sizes=any(each.is_last_resort for each in self.rules))
+            shortcuts = self._shortcuts or kind(by_sizes=any(each.is_last_resort for each in self.rules))
+            shortcuts.add(self.wrapper.__code__, call, rule, plan)
+            self._shortcuts = shortcuts
             self.alert()
-            self._shortcuts.add(self.wrapper.__code__, call, rule, plan)
 
 
 def _is_being_recorded() -> bool:

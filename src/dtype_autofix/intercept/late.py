@@ -30,13 +30,14 @@ def deferred(module_name: str, name: str) -> Function:
 
 
 def _ask(module_name: str, name: str, *args: Any) -> Any:
-    try:
-        if module_name not in _modules and (sys.is_finalizing() or _is_torch_mocked()):
+    if module_name not in _modules:
+        try:
+            if sys.is_finalizing() or _is_torch_mocked():
+                return None
+            module(module_name)
+        except RecursionError:  # An import needs a deeper stack than the user's call does.
             return None
-        function = getattr(module(module_name), name)
-    except RecursionError:  # An import needs a deeper stack than the user's call does.
-        return None
-    return function(*args)
+    return getattr(_modules[module_name], name)(*args)
 
 
 def _is_torch_mocked() -> bool:

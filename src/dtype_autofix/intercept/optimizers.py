@@ -82,17 +82,25 @@ class _BeforeHook(targets.PythonFunction):
             self._handle = self._handle.remove()
 
     def _hook(self, optimizer: Any, args: Any, kwargs: Any) -> Any:
-        if dynamo.is_tracing():
+        if dynamo.is_tracing() or not dynamo.outside(self._wants_a_look, optimizer):
             return None
         arguments = dynamo.outside(guarded, "the hook on optimizers", self._look, optimizer, args, kwargs)
         return None if arguments is FAILED else arguments
+
+    def _wants_a_look(self, optimizer: Any) -> bool:
+        """Nearly every step gets no further than this."""
+        try:
+            for test in self.tests:
+                if test is None or test(optimizer):
+                    return True
+        except Exception:  # It will be run again, behind the guard.
+            return True
+        return False
 
     def _look(self, optimizer: Any, args: Any, kwargs: Any) -> Any:
         closure = closure_of(args, kwargs)
         if closure is None:
             return self.wrapper(optimizer, {})
-        if not any(test and test(optimizer) for test in self.tests):
-            return None
 
         def run_and_look(wrapped: Function, instance: Any, more: Any, keywords: Any) -> Any:
             loss = wrapped(*more, **keywords)

@@ -37,6 +37,7 @@ class Shortcuts:
     def __init__(self, by_sizes: bool) -> None:
         """`by_sizes` is for an operator that picks its kernel by sizes and options, and refuses only some."""
         self._by_sizes = by_sizes
+        self.misses_in_a_row = 0
         self._known: dict[tuple[Any, ...], list[_Shortcut]] = {}
 
     def add(self, wrapper: CodeType, call: Call, rule: Rule, plan: Plan) -> None:
@@ -52,6 +53,7 @@ class Shortcuts:
         steps = [(call.place_of(name), step) for name, step in plan.mend.items()]
         shortcut = _Shortcut(depth, user.f_code, user.f_lasti, steps, plan.finish, faults.of(plan, rule, call))
         others = self._known.setdefault(_key(call.args, call.kwargs, self._by_sizes), [])
+        self.misses_in_a_row = 0
         others[:] = [shortcut, *(other for other in others if other[:3] != shortcut[:3])]
 
     def take(self, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any], wrapper_depth: int) -> Any:
@@ -68,11 +70,13 @@ class Shortcuts:
                     holder: Any = keywords if type(place) is str else mended
                     holder[place] = step(holder[place])
                 result = function(*mended, **keywords)
+                self.misses_in_a_row = 0
                 for fault in repairs:
                     events.publish(fault)
                 return finish(result) if finish else result
         except Exception:
             pass
+        self.misses_in_a_row += 1
         return UNTOUCHED
 
 
