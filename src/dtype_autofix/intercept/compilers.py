@@ -75,7 +75,7 @@ def _find_caches(module: ModuleType) -> None:
     classes = [value for value in vars(module).values() if issubclass(type(value), type)]
     members = [value for owner in (module, *classes) for value in vars(owner).values()]
     functions = [value.__func__ if type(value) is staticmethod else value for value in members]
-    _caches.extend(function for function in functions if type(function) is type(_settings_text))
+    _caches.extend(function for function in functions if type(function).__name__ == "_lru_cache_wrapper")
 
 
 def _find_tables(module: ModuleType) -> None:

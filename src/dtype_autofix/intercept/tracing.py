@@ -62,8 +62,6 @@ def keeps_torchs_kernels() -> bool:
 
 
 def values_are_hidden(tensor: Tensor) -> bool:
-    if type(tensor) is Tensor and tensor.is_cpu:  # A repaired loop asks this at every call.
-        return False
     return is_symbolic(tensor) or tensor.is_meta or (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
 
 

@@ -71,10 +71,8 @@ def to(dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
 
 def _has_finite_sum(tensor: Tensor) -> bool:
     """This settles nearly every call in one pass."""
-    try:
-        return not tracing.values_are_hidden(tensor) and math.isfinite(tensor.sum().item())
-    except RuntimeError:  # Under vmap.
-        return False
+    total = None if tracing.values_are_hidden(tensor) else values.read(tensor.sum())
+    return total is not None and math.isfinite(total)
 
 
 def after_autocast(tensor: Tensor) -> torch.dtype:

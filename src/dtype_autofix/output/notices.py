@@ -17,8 +17,6 @@ _announced: set[tuple[str, callsites.CallSite, bool]] = set()
 
 
 def announce(fault: events.Fault) -> None:
-    if fault in _met:
-        return
     what = fault.what
     if isinstance(what, events.Repair) and not what.detail and not _is_news(fault, what.lossy):
         return
@@ -28,6 +26,8 @@ def announce(fault: events.Fault) -> None:
 
 def _is_news(fault: events.Fault, lossy: bool) -> bool:
     """One notice serves every layer under one call of a model, but it must not hide a later loss of precision."""
+    if fault in _met:
+        return False
     _met.add(fault)
     call = callsites.model_call() or fault.site
     is_news = (fault.patch, call, True) not in _announced and (fault.patch, call, lossy) not in _announced
