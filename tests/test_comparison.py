@@ -13,3 +13,10 @@ def test_a_sample_shows_no_difference():
 def test_a_planted_fault_is_caught():
     done = run(COMPARE, "--plant", "--only", "model/vit", "layer/nn.TransformerEncoderLayer", "model/resnet")
     assert done.returncode == 1 and "DIFFERENT: model/resnet autocast" in done.stdout
+
+
+def test_models_from_disk_are_the_same_under_diagnose():
+    assert (
+        "12 identical, 0 DIFFERENT"
+        in passes(run(COMPARE, "--mode", "diagnose", "--only", "model/llama", "model/bert")).stdout
+    )

@@ -48,7 +48,8 @@ def findings_of(name, precision, sizes, device):
     findings.forget()  # Every architecture is called from the same line, which would be told of only once.
     with contextlib.redirect_stderr(io.StringIO()) as said:
         try:
-            infer_and_train(*subjects.toy_model(name, precision, sizes, device), precision, device)
+            toy = subjects.toy_model(name, precision, sizes, device, subjects.is_also_loaded(name))
+            infer_and_train(*toy, precision, device)
         except Exception:
             return None
         finally:
@@ -66,6 +67,7 @@ def check(only, device):
         if (only and name not in only) or not (sizes := subjects.toy_sizes(name)):
             continue
         tally["architectures"] += 1
+        tally["loaded from disk"] += subjects.is_also_loaded(name)
         for precision in PRECISIONS:
             found = findings_of(name, precision, sizes, device)
             tally["runs that raise" if found is None else "runs with findings" if found else "clean runs"] += 1

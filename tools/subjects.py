@@ -4,6 +4,8 @@ import contextlib
 import functools
 import inspect
 import re
+import tempfile
+import zlib
 
 import torch
 import transformers
@@ -37,6 +39,7 @@ def dtype_of(precision):
 
 def models():
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
+    transformers.logging.disable_progress_bar()
     names = {*modeling_auto.MODEL_MAPPING_NAMES, *modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES}
     return {f"model/{name}": functools.partial(model_runs, name) for name in names}
 
@@ -69,16 +72,17 @@ def toy_sizes(name):
 
 def model_runs(name, precision, device):
     sizes = toy_sizes(name)
-    return [functools.partial(run_model, name, precision, sizes, device)] if sizes else []
+    sources = (False, True) if is_also_loaded(name) else (False,)
+    return [functools.partial(run_model, name, precision, sizes, device, each) for each in sources] if sizes else []
 
 
-def run_model(name, precision, sizes, device="cpu"):
-    model, inputs = toy_model(name, precision, sizes, device)
+def run_model(name, precision, sizes, device="cpu", is_from_disk=False):
+    model, inputs = toy_model(name, precision, sizes, device, is_from_disk)
     output = model(**inputs)
     return dict(output) if isinstance(output, dict) else output, list(model.parameters())
 
 
-def toy_model(name, precision, sizes, device):
+def toy_model(name, precision, sizes, device, is_from_disk=False):
     config_class = transformers.CONFIG_MAPPING[name]
     config = config_class.from_dict(shrunk(config_class().to_dict(), sizes))
     is_causal = name in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
@@ -87,8 +91,20 @@ def toy_model(name, precision, sizes, device):
         with torch.device("meta"):
             if builder.from_config(config).num_parameters() > MAX_WEIGHTS:
                 raise ValueError("it does not shrink to a toy")
-        model = builder.from_config(config, dtype=torch.float32).to(device, dtype_of(precision)).train()
+        model = builder.from_config(config, dtype=torch.float32)
+        model = (reloaded(model) if is_from_disk else model).to(device, dtype_of(precision)).train()
     return model, {key: value.to(device) for key, value in inputs_for(model, is_causal, dtype_of(precision)).items()}
+
+
+def is_also_loaded(name):
+    """`from_pretrained` builds a model on the meta device and then fills it, which `from_config` never does."""
+    return name in ("bert", "gpt2", "llama") or zlib.crc32(name.encode()) % 4 == 0
+
+
+def reloaded(model):
+    with tempfile.TemporaryDirectory() as folder:
+        model.save_pretrained(folder)
+        return type(model).from_pretrained(folder)
 
 
 def inputs_for(model, is_causal, dtype):

@@ -84,3 +84,10 @@ def test_each_rank_is_watched(tmp_path):
 @needs("torch", ">=2.13")
 def test_healthy_architectures_raise_no_alarm():
     assert "4 clean runs" in passes(run(ROOT / "tools/false_alarms.py", "gpt2", "t5")).stdout
+
+
+def test_modes_and_subclasses_see_the_calls_that_they_see_without_it():
+    stock = passes(run(PROGRAMS / "overriding.py", DTYPE_AUTOFIX="off")).stdout
+    assert "Tensor meta" in stock and "tensor True ()" in stock
+    for start in run, diagnose:
+        assert passes(start(PROGRAMS / "overriding.py")).stdout == stock

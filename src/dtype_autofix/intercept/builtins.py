@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import inspect
 import operator
 import sys
 from collections import defaultdict
@@ -14,7 +13,7 @@ import torch
 from torch import Tensor
 
 from dtype_autofix.core import engine
-from dtype_autofix.intercept import compilers, dispatch, dynamo, late, targets, tracing
+from dtype_autofix.intercept import compilers, dispatch, dynamo, late, overrides, targets, tracing
 from dtype_autofix.intercept.calls import Call, Function, Plan, Rule
 from dtype_autofix.intercept.guard import FAILED, guarded
 
@@ -28,7 +27,6 @@ _HOMES = {home: vars(home) for home in (torch, *operator.attrgetter(*_PRIVATE_NA
 _PLAIN = (Tensor, torch.nn.Parameter)
 _MISSES_THAT_COST_A_REFUSAL = 32
 """Every call of a target looks for its shortcuts, so a fault that is rarer than this is cheaper without one."""
-_SEQUENCES = frozenset([list, tuple])
 _has_override = torch.overrides.has_torch_function
 _tracers: set[str] = set()
 """The kinds of tracer that have been used in this process."""
@@ -127,7 +125,7 @@ class Builtin(targets.Target):
     def wants_a_look(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         if self._shortcuts or not (args and type(args[0]) in _PLAIN) or (_tracers and _is_being_recorded()):
             return True
-        if _has_override(_flattened(args, kwargs) if kwargs or self._takes_lists else args):
+        if _has_override(overrides.operands_of(args, kwargs) if kwargs or self._takes_lists else args):
             return True
         try:
             for test in self.tests:
@@ -141,12 +139,11 @@ class Builtin(targets.Target):
 
     def look_first(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         # A mode or a subclass goes first. If it makes the call, the call comes by here again.
-        if _has_override(operands := _flattened(args, kwargs)):
+        if _has_override(operands := overrides.operands_of(args, kwargs)):
             if self._names_its_wrapper:
                 return self.original(*args, **kwargs)
-            if not inspect.isfunction(self.original):  # C++ does not count plain tensors among a call's types.
-                operands = [each for each in operands if type(each) is not Tensor]
-            return torch.overrides.handle_torch_function(self.wrapper, operands, *args, **kwargs)
+            if (outcome := overrides.call(self.wrapper, self.original, args, kwargs)) is not dispatch.UNTOUCHED:
+                return outcome
         is_being_recorded = bool(_tracers) and _is_being_recorded()
         if (shortcuts := self._shortcuts) and not is_being_recorded:
             # Where there are other rules, the mended call may be theirs.
@@ -165,7 +162,7 @@ class Builtin(targets.Target):
         if args and not isinstance(args[0], Tensor) and _keeps(type(args[0]), self.path):
             self.alert()
             return self.wrapper(*args[1:], **kwargs)
-        if _has_override(operands := _flattened(args, kwargs)):
+        if _has_override(operands := overrides.operands_of(args, kwargs)):
             return dispatch.UNTOUCHED
         tracer = guarded("the test for tracers", tracing.tracer, operands)
         call = Call(self.original, args, kwargs, None if tracer is FAILED else tracer)
@@ -214,17 +211,7 @@ engine.when_imported(
 )
 
 
-def _flattened(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
-    values: list[Any] = []
-    for value in (*args, *kwargs.values()) if kwargs else args:
-        if type(value) in _SEQUENCES:
-            values += value
-        else:
-            values.append(value)
-    return values
-
-
-for _helper in Builtin.wants_a_look, vars(Builtin)["_takes_lists"].func, _is_being_recorded, _flattened:
+for _helper in Builtin.wants_a_look, vars(Builtin)["_takes_lists"].func, _is_being_recorded, overrides.operands_of:
     dynamo.skip_frames_of(_helper)
 
 
