@@ -91,7 +91,7 @@ def skipped(session):
 
 @nox.session
 def lint(session):
-    session.install(*LINTERS, "importlib-metadata", "packaging", "wrapt")
+    session.install(*LINTERS, "executing", "importlib-metadata", "packaging", "wrapt")
     session.run("ruff", "check")
     session.run("ruff", "format", "--check")
     session.run("mypy")

@@ -26,7 +26,18 @@ def checkout(tmp_path_factory):
 @pytest.fixture(scope="module")
 def python(tmp_path_factory):
     venv.create(folder := tmp_path_factory.mktemp("venv"), with_pip=True, symlinks=True)
-    passes(run("-m", "pip", "install", "wrapt", "packaging", "importlib-metadata", python=folder / "bin/python"))
+    passes(
+        run(
+            "-m",
+            "pip",
+            "install",
+            "wrapt",
+            "packaging",
+            "importlib-metadata",
+            "executing",
+            python=folder / "bin/python",
+        )
+    )
     return folder / "bin/python"
 
 

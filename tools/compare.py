@@ -93,13 +93,12 @@ def plant_fault():
     """The obvious implementation, made silent: cast every mismatched input, whether or not torch accepts it."""
     import torch
 
-    from dtype_autofix.intercept import calls, rules
+    from dtype_autofix.authoring import Plan, before
 
     def cast(call):
-        return calls.Plan(call=call.replace(input=call.get("input").to(call.get("weight").dtype)))
+        return Plan(call=call.replace(input=call.get("input").to(call.get("weight").dtype)))
 
-    for change in rules.before(torch, {"batch_norm": "input weight"}, cast):
-        change.apply("the planted fault")
+    before(torch, {"batch_norm": "input weight"}, cast).apply("the planted fault")
 
 
 def observe(run, precision, device):

@@ -1,9 +1,8 @@
-from dtype_autofix.core.registry import Advice, Patch, Releases
-from dtype_autofix.core.wordings import FLOATS_DIFFER
+from dtype_autofix.authoring import Advice, Patch, wordings
 
 PATCH = Patch(
     summary="Casts activations for the float32 adapters and heads of a half model.",
-    affected={"adapters": Releases("0.1.0")},
+    affected={"adapters": ">=0.1.0"},
     tested={"adapters": "1.3.0"},
     targets=(
         "adapters.methods.lora",
@@ -20,7 +19,7 @@ PATCH = Patch(
     advice=Advice(
         __name__,
         errors=(),
-        shared_errors=(*FLOATS_DIFFER.values(),),
+        shared_errors=(*wordings.FLOATS_DIFFER.values(),),
         raised_in=r"adapters.(methods|heads)",
         meaning=("adapters adds float32 weights to a half-precision model, and casts nothing between them."),
         by_hand=(

@@ -7,16 +7,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from dtype_autofix.core.events import Repair
-from dtype_autofix.intercept import tracing
-from dtype_autofix.numerics import casting
+from dtype_autofix.authoring import Repair, autocast, casting
 
 
 def is_half(value: Any) -> bool:
     """Under autocast it does not count, because autocast does the casting."""
-    return (
-        casting.is_plain(value) and value.dtype in casting.HALVES and tracing.autocast_dtype(value.device.type) is None
-    )
+    return casting.is_plain(value) and value.dtype in casting.HALVES and autocast.dtype_on(value.device.type) is None
 
 
 def weights_are_float32(module: nn.Module) -> bool:

@@ -14,10 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dtype_autofix.core.engine import Change
-from dtype_autofix.intercept.calls import Call, Plan
-from dtype_autofix.intercept.rules import after, before
-from dtype_autofix.numerics import casting
+from dtype_autofix.authoring import Call, Change, Plan, after, before, casting
 
 from .activations import casting_its_input, copy_with, is_half, repairs, weights_are_float32, widened
 
@@ -31,28 +28,28 @@ _ROUNDS_ITS_OUTPUT = {
 def changes(module: ModuleType) -> Iterator[Change]:
     # Before the call: many of these raise nothing themselves, and promote the model's activations instead.
     for name in _ROUNDS_ITS_OUTPUT.get(module.__name__, ()):
-        yield from before(module, f"{name}.forward", _compute_in_float32_and_round, _half_meets_float32)
+        yield before(module, f"{name}.forward", _compute_in_float32_and_round, when=_half_meets_float32)
     part = module.__name__.rpartition(".")[2]
     if part == "lora":
         # These leave the rounding to the layer, which adds them to its own result first.
         for name in ("LoRA", "IA3", *(name for name in ("Vera", "MTLLoRA") if hasattr(module, name))):
-            yield from before(module, f"{name}.forward", _compute_in_float32, _half_meets_float32)
+            yield before(module, f"{name}.forward", _compute_in_float32, when=_half_meets_float32)
         for name in "LoRALinear", "LoRAMergedLinear":
-            yield from before(module, f"{name}.forward", _round_merged_weight, _half_meets_float32)
-            yield from after(module, f"{name}.forward", _round_output, _half_meets_float32)
-        yield from before(module, "LoRAMergedLinear.forward", _widen_for_inline_lora, _half_meets_float32)
+            yield before(module, f"{name}.forward", _round_merged_weight, when=_half_meets_float32)
+            yield after(module, f"{name}.forward", _round_output, when=_half_meets_float32)
+        yield before(module, "LoRAMergedLinear.forward", _widen_for_inline_lora, when=_half_meets_float32)
     elif part == "reft":
-        yield from after(module, "ReftModule._gather_adapted_states", _round_reft_states, _has_empty_part)
+        yield after(module, "ReftModule._gather_adapted_states", _round_reft_states, when=_has_empty_part)
     elif part == "bottleneck":
-        yield from after(module, "BottleneckLayer.mean", _round_average)
+        yield after(module, "BottleneckLayer.mean", _round_average)
     elif part == "prefix_tuning":
-        yield from before(module, "PrefixTuningLayer.compose_single", _cast_for_prefix_gate, _has_half_keys)
-        yield from after(module, "PrefixTuningLayer.compose_single", _round_prefixed_states, _has_half_keys)
+        yield before(module, "PrefixTuningLayer.compose_single", _cast_for_prefix_gate, when=_has_half_keys)
+        yield after(module, "PrefixTuningLayer.compose_single", _round_prefixed_states, when=_has_half_keys)
     elif part in ("base", "language_modeling"):
         head = "PredictionHead" if part == "base" else "CausalLMHead"
-        yield from before(module, f"{head}.forward", _cast_for_each_layer, _half_meets_float32_head)
+        yield before(module, f"{head}.forward", _cast_for_each_layer, when=_half_meets_float32_head)
     elif part == "dependency_parsing":
-        yield from before(module, "Biaffine.forward", _compute_in_float32, _half_meets_float32)
+        yield before(module, "Biaffine.forward", _compute_in_float32, when=_half_meets_float32)
 
 
 def _half_meets_float32(self: Any, *args: Any, **kwargs: Any) -> bool:
@@ -105,7 +102,7 @@ def _widening_its_inputs(lora: Any) -> Any:
 def _round_output(call: Call) -> Plan | None:
     dtype = _half_dtype(call)
     return (
-        Plan(repairs(dtype), finish=functools.partial(_rounded, dtype)) if call.outcome.dtype is torch.float32 else None
+        Plan(repairs(dtype), finish=functools.partial(_rounded, dtype)) if call.result.dtype is torch.float32 else None
     )
 
 
@@ -116,7 +113,7 @@ def _has_empty_part(self: Any, hidden_states: Tensor) -> bool:
 def _round_reft_states(call: Call) -> Plan | None:
     """With no prefix or no suffix, an empty float32 tensor stands in, and promotes whatever it is joined to."""
     dtype = call.get("hidden_states").dtype
-    if all(state.dtype is dtype for state in call.outcome):
+    if all(state.dtype is dtype for state in call.result):
         return None
     return Plan(repairs(dtype), finish=lambda states: [state.to(dtype) for state in states])
 
@@ -124,7 +121,7 @@ def _round_reft_states(call: Call) -> Plan | None:
 def _round_average(call: Call) -> Plan | None:
     """The weights of the average are float32."""
     given = call.get("states")[0].hidden_states
-    return _round_fields(call.outcome, ["hidden_states"], given.dtype) if is_half(given) else None
+    return _round_fields(call.result, ["hidden_states"], given.dtype) if is_half(given) else None
 
 
 def _has_half_keys(self: Any, adapter_setup: str, state: Any, *args: Any, **kwargs: Any) -> bool:
@@ -139,7 +136,7 @@ def _cast_for_prefix_gate(call: Call) -> Plan | None:
 
 
 def _round_prefixed_states(call: Call) -> Plan | None:
-    return _round_fields(call.outcome, ["key_states", "value_states"], call.get("state").key_states.dtype)
+    return _round_fields(call.result, ["key_states", "value_states"], call.get("state").key_states.dtype)
 
 
 def _round_fields(state: Any, names: list[str], dtype: torch.dtype) -> Plan | None:

@@ -1,8 +1,8 @@
-from dtype_autofix.core.registry import Advice, Patch, Releases
+from dtype_autofix.authoring import Advice, Patch
 
 PATCH = Patch(
     summary="Stops DeepSpeed's BLOOM attention from inverting the attention mask.",
-    affected={"deepspeed": Releases("0.8.0")},
+    affected={"deepspeed": ">=0.8.0"},
     tested={"deepspeed": "0.20.3"},
     targets=("deepspeed.ops.transformer.inference.ds_attention",),
     fails_with="with a bool tensor is not supported|not BLOOM's",

@@ -8,18 +8,14 @@ from typing import Any
 
 import torch
 
-from dtype_autofix.core.engine import Change
-from dtype_autofix.core.events import Repair
-from dtype_autofix.intercept.calls import Call, Plan
-from dtype_autofix.intercept.rules import before
-from dtype_autofix.numerics import casting
+from dtype_autofix.authoring import Call, Change, Plan, Repair, before, casting
 
 
 def changes(module: ModuleType) -> list[Change]:
     names = tuple(inspect.signature(module.BloomSelfAttention.compute_attention).parameters)
     if not {"qkv_out", "input_mask"} <= set(names):
         raise TypeError(f"compute_attention takes {names}, and not qkv_out and input_mask")
-    return [*before(module, "BloomSelfAttention.compute_attention", _turn_mask_round)]
+    return [before(module, "BloomSelfAttention.compute_attention", _turn_mask_round)]
 
 
 def _turn_mask_round(call: Call) -> Plan | None:

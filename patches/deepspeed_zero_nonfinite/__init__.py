@@ -1,8 +1,8 @@
-from dtype_autofix.core.registry import Advice, Patch, Releases
+from dtype_autofix.authoring import Advice, Patch
 
 PATCH = Patch(
     summary="Skips a ZeRO step with non-finite gradients in bfloat16 or float32.",
-    affected={"deepspeed": Releases("0.11.2", before="0.19.8")},
+    affected={"deepspeed": ">=0.11.2,<0.19.8"},
     tested={"deepspeed": "0.20.3"},
     targets=(
         "deepspeed.runtime.zero.stage_1_and_2",

@@ -11,11 +11,7 @@ from typing import Any
 
 import torch
 
-from dtype_autofix.core.engine import Change
-from dtype_autofix.core.events import PREFIX, Repair
-from dtype_autofix.intercept.calls import Call, Plan
-from dtype_autofix.intercept.guard import DeliberateError
-from dtype_autofix.intercept.rules import after, before, on_refusal
+from dtype_autofix.authoring import PREFIX, Call, Change, DeliberateError, Plan, Repair, after, before, on_refusal
 
 from . import PATCH, norms
 
@@ -41,13 +37,13 @@ def changes(module: ModuleType) -> Iterator[Change]:
     if module.__name__ in _OPTIMIZERS:
         optimizer = getattr(module, _OPTIMIZERS[module.__name__])
         yield from norms.changes(module, optimizer)
-        yield from before(optimizer, "step", _begin_step, _is_covered)
-        yield from on_refusal(optimizer, "step", _skip_zero_step)
+        yield before(optimizer, "step", _begin_step, when=_is_covered)
+        yield on_refusal(optimizer, "step", _skip_zero_step)
     elif module.__name__.endswith("bf16_optimizer"):
-        yield from before(module, "BF16_Optimizer.step", _begin_step, _is_covered)
-        yield from on_refusal(module, "BF16_Optimizer.step", _skip_bf16_step)
+        yield before(module, "BF16_Optimizer.step", _begin_step, when=_is_covered)
+        yield on_refusal(module, "BF16_Optimizer.step", _skip_bf16_step)
     else:
-        yield from after(module, "DeepSpeedEngine._configure_optimizer", _note_opt_out)
+        yield after(module, "DeepSpeedEngine._configure_optimizer", _note_opt_out)
 
 
 def _note_opt_out(call: Call) -> None:
@@ -77,7 +73,7 @@ def _begin_step(call: Call) -> Plan:
 
 def _skip_zero_step(call: Call) -> Plan | None:
     optimizer = call.args[0]
-    if not isinstance(call.outcome, norms.NonFiniteError):
+    if not isinstance(call.error, norms.NonFiniteError):
         return None
     buffers, checks_for_itself = _gradient_buffers(optimizer), getattr(optimizer, "check_grad_overflow", False)
 
@@ -105,7 +101,7 @@ def _gradient_buffers(optimizer: Any) -> list[torch.Tensor]:
 def _skip_bf16_step(call: Call) -> Plan | None:
     """Stage 1 with float32 accumulation has an optimizer of its own, which asserts that the norm is positive."""
     optimizer = call.args[0]
-    if not isinstance(call.outcome, AssertionError) or not _is_covered(optimizer):
+    if not isinstance(call.error, AssertionError) or not _is_covered(optimizer):
         return None
     if getattr(optimizer, "_global_grad_norm", 0.0) >= 0:
         return None

@@ -15,14 +15,10 @@ from typing import Any
 
 import torch
 
-from dtype_autofix.core.engine import Change
-from dtype_autofix.intercept.calls import Call, Plan
-from dtype_autofix.intercept.guard import Refusal
-from dtype_autofix.intercept.rules import before, on_refusal
-from dtype_autofix.intercept.views import View
+from dtype_autofix.authoring import Call, Change, Plan, RetryInOuterRule, View, before, on_refusal
 
 
-class NonFiniteError(Refusal):
+class NonFiniteError(RetryInOuterRule):
     """Leaves `step` before it has changed anything, at the same point on every rank."""
 
 
@@ -42,12 +38,12 @@ def watch(is_watched: bool) -> None:
 
 def changes(module: ModuleType, optimizer: type) -> Iterator[Change]:
     communication = View(module, "dist", "all_reduce")
-    yield from before(communication, {"all_reduce": "tensor"}, _send_nan_for_infinite_gradients, _is_summing_a_norm)
+    yield before(communication, {"all_reduce": "tensor"}, _send_nan_for_infinite_gradients, when=_is_summing_a_norm)
     yield communication
     for name in "get_grad_norm_direct", "complete_grad_norm_calculation_for_cpu_offload":
-        yield from before(optimizer, name, _watch_group_norm, when=lambda *_, **__: _step.is_watched)
+        yield before(optimizer, name, _watch_group_norm, when=lambda *_, **__: _step.is_watched)
     if hasattr(optimizer, "scaled_global_norm"):
-        yield from on_refusal(optimizer, "scaled_global_norm", _refuse_overflowed_norm)
+        yield on_refusal(optimizer, "scaled_global_norm", _refuse_overflowed_norm)
 
 
 def _is_summing_a_norm(*args: Any, **kwargs: Any) -> bool:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from dtype_autofix.numerics import casting, values
+from dtype_autofix.authoring import casting, values
 
 
 def may_outlive_a_step(optimizer: Any) -> bool:

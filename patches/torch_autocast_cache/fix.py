@@ -6,14 +6,23 @@ The cache is not cleared at the step itself, since a block that ends before the 
 from __future__ import annotations
 
 import functools
+from types import ModuleType
 from typing import Any
 
 import torch
 
-from dtype_autofix.core.events import Repair
-from dtype_autofix.intercept import tracing
-from dtype_autofix.intercept.calls import Call, Plan, tensors_in
-from dtype_autofix.intercept.rules import before, spellings
+from dtype_autofix.authoring import (
+    Call,
+    Change,
+    Plan,
+    Repair,
+    autocast,
+    before,
+    optimizers,
+    reserve,
+    spellings,
+    tensors_in,
+)
 
 from . import PATCH, cache
 
@@ -23,6 +32,7 @@ _OPERATORS = """
     matmul __matmul__ linalg.matmul mm bmm mv addmm addmv addbmm baddbmm einsum linalg.multi_dot linalg.vecdot prelu
     lstm gru rnn_tanh rnn_relu lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell nn.functional.scaled_dot_product_attention
 """
+_CLEARING = {"clear_autocast_cache": ""}
 _REPAIR = Repair("autocast's casts of the weights, which were made before the optimizer's step", "stale", "fresh")
 _stepped: set[int] = set()
 """The ids of the weights that have been stepped since the cache was last cleared."""
@@ -30,7 +40,14 @@ _was_cleared_without_gradients = False
 """Older releases then refill the cache with casts that have no graph, so it has to be cleared once more."""
 
 
-def remember_weights(call: Call) -> None:
+def changes(module: ModuleType) -> list[Change]:
+    return [
+        optimizers.before_update(_remember_weights, when=cache.may_outlive_a_step),
+        reserve(torch, spellings(torch, _OPERATORS) | _CLEARING),
+    ]
+
+
+def _remember_weights(call: Call) -> None:
     _watch_operators()
     _stepped.update(id(weight) for group in call.get("optimizer").param_groups for weight in group["params"])
 
@@ -38,11 +55,8 @@ def remember_weights(call: Call) -> None:
 @functools.cache
 def _watch_operators() -> None:
     """A program that never steps inside autocast does not pay for these rules."""
-    for change in (
-        *before(torch, spellings(torch, _OPERATORS), _clear_if_stale, when=_may_be_stale),
-        *before(torch, {"clear_autocast_cache": ""}, lambda call: _forget()),
-    ):
-        change.apply(PATCH.id)
+    before(torch, spellings(torch, _OPERATORS), _clear_if_stale, when=_may_be_stale).apply(PATCH.id)
+    before(torch, _CLEARING, lambda call: _forget()).apply(PATCH.id)
 
 
 def _forget() -> None:
@@ -69,7 +83,7 @@ def _clear_if_stale(call: Call) -> Plan | None:
     if _was_cleared_without_gradients and torch.is_grad_enabled():
         return Plan(commit=_clear)
     for weight in tensors_in([*call.args, *call.kwargs.values()]):
-        if id(weight) in _stepped and weight.requires_grad and tracing.autocast_dtype(weight.device.type):
+        if id(weight) in _stepped and weight.requires_grad and autocast.dtype_on(weight.device.type):
             if cache.holds_a_stale_cast_of(weight):
                 return Plan([_REPAIR], commit=_clear)
             if not torch.is_inference_mode_enabled():  # Like a frozen weight, that may have bypassed a stale cast.

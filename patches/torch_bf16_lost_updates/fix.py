@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import weakref
+from types import ModuleType
 from typing import Any
 
 import torch
+from torch.utils.weak import WeakIdKeyDictionary
 
-from dtype_autofix.core.events import Concern
-from dtype_autofix.intercept import guard, optimizers
-from dtype_autofix.intercept.calls import Call
-from dtype_autofix.numerics import values
+from dtype_autofix.authoring import Call, Change, Concern, optimizers, values, warn_of
 
 from . import PATCH
 from .sample import Sample, is_adam
@@ -30,19 +28,26 @@ class _Measurement:
         self.sample: Sample | None = None
 
 
-_measurements: weakref.WeakKeyDictionary[Any, _Measurement | None] = weakref.WeakKeyDictionary()
-"""None stands for an optimizer that has had its verdict."""
+_measurements = WeakIdKeyDictionary()
+"""By optimizer. None stands for one that has had its verdict."""
 
 
-def awaits_its_verdict(optimizer: Any) -> bool:
+def changes(module: ModuleType) -> list[Change]:
+    return [
+        optimizers.before_update(_take_sample, when=_awaits_its_verdict),
+        optimizers.after_step(_judge_sample, when=_is_being_measured),
+    ]
+
+
+def _awaits_its_verdict(optimizer: Any) -> bool:
     return _measurements.get(optimizer, True) is not None
 
 
-def is_being_measured(optimizer: Any) -> bool:
+def _is_being_measured(optimizer: Any) -> bool:
     return _measurements.get(optimizer) is not None
 
 
-def take_sample(call: Call) -> None:
+def _take_sample(call: Call) -> None:
     optimizer = call.get("optimizer")
     groups = [group for group in optimizer.param_groups if any(w.dtype is torch.bfloat16 for w in group["params"])]
     measurement = _measurements.get(optimizer) or _Measurement()
@@ -85,7 +90,7 @@ def _scheduled_peak(group: dict[str, Any]) -> float:
     return 0.0 if peak >= 1 and "betas" in group else peak  # For Adam that is no rate, but a factor, as in Noam's.
 
 
-def judge_sample(call: Call) -> None:
+def _judge_sample(call: Call) -> None:
     optimizer = call.get("optimizer")
     measurement = _measurements[optimizer]
     if measurement is None or measurement.sample is None:
@@ -108,4 +113,4 @@ def _give_verdict(optimizer: Any, measurement: _Measurement) -> None:
         )
         by_hand = PATCH.advice.by_hand + (_OPT_IN if optimizers.stock_class_of(optimizer) else "")
         concern = Concern("warning", "the trainable weights", torch.bfloat16, message, by_hand)
-        guard.warn_of(PATCH.id, concern, may_be_meant=True)
+        warn_of(PATCH.id, concern, may_be_meant=True)

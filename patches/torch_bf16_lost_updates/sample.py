@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from dtype_autofix.intercept import optimizers, tracing
-from dtype_autofix.numerics import casting, values
+from dtype_autofix.authoring import casting, optimizers, tracers, values
 
 _SIZE = 4096
 
@@ -59,7 +58,7 @@ def _is_updated(weight: Tensor) -> bool:
     if weight.dtype is not torch.bfloat16 or weight.grad is None or weight.grad.is_sparse:
         return False
     is_a_parameter = casting.is_plain(values.local(weight)) or hasattr(weight, "_is_flat_param")
-    return is_a_parameter and not tracing.values_are_hidden(weight)
+    return is_a_parameter and not tracers.values_are_hidden(weight)
 
 
 def _taken(tensor: Tensor, positions: Tensor) -> Tensor:

@@ -1,10 +1,10 @@
-from dtype_autofix.core.registry import Advice, Patch, Releases
+from dtype_autofix.authoring import Advice, Patch
 
 PATCH = Patch(
     summary="Steps float32 copies of bfloat16 weights, so that small updates add up.",
-    affected={"torch": Releases("2.0")},
+    affected={"torch": ">=2.0"},
     tested={"torch": "2.16.0"},
-    targets=("torch",),
+    targets=("torch", "transformers.optimization"),
     fails_with="the updates were lost",
     opt_in=True,
     changes_healthy_runs=True,

@@ -2,41 +2,39 @@
 
 from __future__ import annotations
 
-import weakref
 from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
-from dtype_autofix.core.engine import Change
-from dtype_autofix.core.events import Repair, size_in_words
-from dtype_autofix.intercept import dynamo, optimizers
-from dtype_autofix.intercept.calls import Call, Plan
-from dtype_autofix.intercept.rules import after, before
-from dtype_autofix.numerics import master_weights
+from dtype_autofix.authoring import (
+    Call,
+    Change,
+    Plan,
+    Repair,
+    after,
+    before,
+    dynamo,
+    master_weights,
+    optimizers,
+    size_in_words,
+)
 
-from . import PATCH
 from .swap import Swap
 
-_announced: weakref.WeakSet[Any] = weakref.WeakSet()
+_announced = WeakIdKeyDictionary()
 
 
 def changes(module: ModuleType) -> list[Change]:
-    return [
-        *before(torch.optim.Optimizer, "_patch_step_function", _wrap_step),
-        *after(torch.optim.Optimizer, "load_state_dict", _undo_rounding),
-    ]
-
-
-def _wrap_step(call: Call) -> None:
-    """Inside torch's wrapper for hooks, so that the program's hooks see the real weights.
+    """torch puts its wrapper for hooks around ours, so the program's hooks see the real weights.
 
     Hooks of our own would not do, because nothing runs them after a step that raises.
     """
-    if optimizers.stock_class_of(optimizer := call.get("self")) and not hasattr(type(optimizer).step, "hooked"):
-        for change in before(type(optimizer), "step", _step_the_copies, when=_has_bfloat16_weights):
-            change.apply(PATCH.id)
+    kinds = optimizers.stock_classes(torch.optim if module is torch else module)
+    steps = [before(kind, "step", _step_the_copies, when=_has_bfloat16_weights) for kind in kinds]
+    return [*steps, after(torch.optim.Optimizer, "load_state_dict", _undo_rounding)]
 
 
 def _has_bfloat16_weights(optimizer: Any, *_: Any, **__: Any) -> bool:
@@ -57,7 +55,7 @@ def _step_the_copies(call: Call) -> Plan | None:
 
     def commit() -> None:
         swap.begin()
-        _announced.add(optimizer)
+        _announced[optimizer] = True
 
     return Plan(repairs, commit=commit, call=call, cleanup=swap.end)
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dtype_autofix.intercept.calls import Function
+from dtype_autofix.authoring import Function
 
 _COPY = "float32_weight"
 """The copy is kept under this name in the optimizer's state, so that checkpoints hold it."""

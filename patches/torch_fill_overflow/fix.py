@@ -5,16 +5,37 @@ from __future__ import annotations
 import functools
 import math
 import numbers
+from types import ModuleType
 from typing import Any
 
 import torch
 
-from dtype_autofix.core.events import Repair
-from dtype_autofix.intercept.calls import Call, Decline, Plan
-from dtype_autofix.numerics import casting, values
+from dtype_autofix.authoring import Call, Change, Decline, Plan, Repair, casting, on_refusal, spellings, values
+
+# The fill value comes last.
+_FILLS = {
+    **spellings(torch, "masked_fill", "input mask value"),
+    **spellings(torch, "index_fill scatter", "input dim index value"),
+    **spellings(torch, "fill fill_diagonal", "input value"),
+    **spellings(torch, "threshold", "input threshold value"),
+    **spellings(torch, "clamp clip clamp_min", "input min"),
+    "Tensor.__setitem__": "input indices value",
+    "Tensor.new_full": "input size fill_value",
+    "_C._nn.pad": "input pad mode value",
+    "full_like": "input fill_value",
+    "full": "size fill_value",
+}
+_CHOICES = {"where": "condition input other", "Tensor.where": "input condition other"}
 
 
-def saturate_fill(call: Call) -> Plan | None:
+def changes(module: ModuleType) -> list[Change]:
+    return [
+        on_refusal(torch, _FILLS, _saturate_fill, skip_if_caught=True),
+        on_refusal(torch, _CHOICES, _saturate_branch, skip_if_caught=True),
+    ]
+
+
+def _saturate_fill(call: Call) -> Plan | None:
     tensor = call.get("input")
     if tensor is not None and not casting.is_plain(tensor):
         return None
@@ -22,7 +43,7 @@ def saturate_fill(call: Call) -> Plan | None:
     return _saturate(call, call.names[-1], dtype)
 
 
-def saturate_branch(call: Call) -> Plan | None:
+def _saturate_branch(call: Call) -> Plan | None:
     for tensor, scalar in ("input", "other"), ("other", "input"):
         if casting.is_float(call.get(tensor)) and (plan := _saturate(call, scalar, call.get(tensor).dtype)):
             return plan
@@ -45,10 +66,10 @@ def _saturate(call: Call, name: str, dtype: Any) -> Plan | None:
     repair = Repair("a fill value below the range, now the minimum", "float", dtype, True, by_hand=by_hand)
     if not isinstance(call.get(name), numbers.Real):
         return Plan([repair], call=call.replace({name: limits.min}))
-    return Plan([repair], mend={name: functools.partial(_minimum_for, limits.min)})
+    return Plan([repair], replayed_casts={name: functools.partial(_minimum_for, limits.min)})
 
 
 def _minimum_for(minimum: float, value: float) -> float:
-    if not -math.inf < value < minimum:  # The plan was made for an earlier value.
+    if not -math.inf < value < minimum:  # A replay may be given another value.
         raise Decline("the value fits.")
     return minimum

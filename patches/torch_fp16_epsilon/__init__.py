@@ -1,25 +1,10 @@
-from types import ModuleType
-
-from dtype_autofix.core.engine import Change
-from dtype_autofix.core.registry import Advice, Patch, Releases
-from dtype_autofix.intercept.late import deferred
-
-_FIX = f"{__name__}.fix"
-
-
-def _changes(torch: ModuleType) -> list[Change]:
-    from dtype_autofix.intercept import dispatch, optimizers
-
-    # It runs after any repair, so that it has nothing to say about weights that are float32 by now.
-    return [*optimizers.before_update(deferred(_FIX, "warn"), deferred(_FIX, "needs_a_look"), dispatch.AFTER)]
-
+from dtype_autofix.authoring import Advice, Patch
 
 PATCH = Patch(
     summary="Warns where Adam ruins float16 weights that cannot be repaired.",
-    affected={"torch": Releases("2.0")},
+    affected={"torch": ">=2.0"},
     tested={"torch": "2.16.0"},
     targets=("torch",),
-    changes=_changes,
     fails_with="without a warning",
     only_warns=True,
     advice=Advice(

@@ -2,28 +2,31 @@
 
 from __future__ import annotations
 
-import weakref
+from types import ModuleType
 from typing import Any
 
 import torch
+from torch.utils.weak import WeakIdKeyDictionary
 
-from dtype_autofix.core.events import Concern
-from dtype_autofix.intercept import guard
-from dtype_autofix.intercept.calls import Call
-from dtype_autofix.numerics import epsilon
+from dtype_autofix.authoring import Call, Change, Concern, epsilon, optimizers, warn_of
 
 from . import PATCH
 
-_warned: weakref.WeakSet[Any] = weakref.WeakSet()
+_warned = WeakIdKeyDictionary()
 
 
-def needs_a_look(optimizer: Any) -> bool:
+def changes(module: ModuleType) -> list[Change]:
+    # It runs after any repair, so that it has nothing to say about weights that are float32 by now.
+    return [optimizers.before_stock_update(_warn, when=_needs_a_look, is_last_resort=True)]
+
+
+def _needs_a_look(optimizer: Any) -> bool:
     return epsilon.is_at_risk(optimizer) and optimizer not in _warned
 
 
-def warn(call: Call) -> None:
+def _warn(call: Call) -> None:
     optimizer = call.get("optimizer")
-    if not (epsilon.is_at_risk(optimizer) and epsilon.would_be_ruined(call)):
+    if not epsilon.would_be_ruined(call):
         return
     reason = call.get("notes").get("not repaired", "torch_fp16_master_weights would repair this, but it is off.")
     message = (
@@ -31,5 +34,5 @@ def warn(call: Call) -> None:
         f"its eps are both 0 in float16. Not repaired: {reason}"
     )
     concern = Concern("warning", "the trainable weights", torch.float16, message)
-    guard.warn_of(PATCH.id, concern)
-    _warned.add(optimizer)
+    warn_of(PATCH.id, concern)
+    _warned[optimizer] = True

@@ -3,28 +3,62 @@
 from __future__ import annotations
 
 import math
+from types import ModuleType
+from typing import Any
 
 import torch
 
-from dtype_autofix.core.events import Repair
-from dtype_autofix.intercept import callers
-from dtype_autofix.intercept.calls import Call, Plan
-from dtype_autofix.numerics import casting, operands, values
-
-from . import FEWEST_TERMS
+from dtype_autofix.authoring import (
+    Call,
+    Change,
+    Plan,
+    Repair,
+    after,
+    casting,
+    has_release,
+    operands,
+    stack,
+    tracers,
+    values,
+)
 
 _REPAIR = Repair("a loss whose sum or count overflowed", torch.float16, torch.float32)
+_FEWEST_TERMS = 1024
+"""Fewer terms overflow only if their mean is over 64, which is not worth waiting for the device at every call."""
+_TAKE_CLASSES = {
+    "_C._nn.cross_entropy_loss": "input target weight reduction ignore_index label_smoothing",
+    "_C._nn.nll_loss_nd": "input target weight reduction ignore_index",
+}
+_OTHERS = """
+    _C._nn.mse_loss _C._nn.l1_loss _C._nn.smooth_l1_loss _C._nn.huber_loss _C._nn.soft_margin_loss
+    _C._nn.multi_margin_loss _C._nn.multilabel_margin_loss _C._nn.binary_cross_entropy binary_cross_entropy_with_logits
+    kl_div poisson_nll_loss hinge_embedding_loss margin_ranking_loss cosine_embedding_loss triplet_margin_loss
+"""
 
 
-def redo_sum(call: Call) -> Plan | None:
-    return redo(call) if callers.nearest_frame().f_globals.get("__name__") == "torch.nn.functional" else None
+def changes(module: ModuleType) -> list[Change]:
+    table = {**_TAKE_CLASSES, **dict.fromkeys(_OTHERS.split(), "input target")}
+    # From torch 2.6, mse_loss and l1_loss take weights, and then divide one sum by another in Python.
+    sums = {"sum": "input"} if has_release("torch", ">=2.6") else {}
+    return [after(torch, table, _redo, when=_is_large_float16), after(torch, sums, _redo_sum, when=_is_large_float16)]
 
 
-def redo(call: Call) -> Plan | None:
-    loss = call.outcome
+def _is_large_float16(input: Any = None, *_: Any, **__: Any) -> bool:
+    if not (isinstance(input, torch.Tensor) and input.dtype is torch.float16):
+        return False
+    # Asking a symbolic tensor for its size would add a guard to the graph, and torch.jit.trace would record it.
+    return not (tracers.is_symbolic(input) or torch._C._is_tracing()) and input.numel() >= _FEWEST_TERMS
+
+
+def _redo_sum(call: Call) -> Plan | None:
+    return _redo(call) if stack.module_name(stack.nearest_outside()) == "torch.nn.functional" else None
+
+
+def _redo(call: Call) -> Plan | None:
+    loss = call.result
     if call.tracer in ("graph", "jit") or not casting.is_plain(loss) or loss.dtype is not torch.float16 or loss.dim():
         return None
-    if not operands.floats_of(call) or (terms := _terms(call)) < FEWEST_TERMS:
+    if not operands.floats_of(call) or (terms := _terms(call)) < _FEWEST_TERMS:
         return None
     with torch.no_grad(), values.unobserved():
         value = values.read(loss)
@@ -44,4 +78,4 @@ def _terms(call: Call) -> int:
 
 
 def _in_float32(call: Call) -> Call:
-    return call.replace({place: cast(call.get(place)) for place, cast in operands.casts(call, torch.float32).items()})
+    return call.with_casts(operands.casts(call, torch.float32))

@@ -2,24 +2,26 @@
 
 from __future__ import annotations
 
-import weakref
-from typing import Any
+from types import ModuleType
 
 import torch
+from torch.utils.weak import WeakIdKeyDictionary
 
-from dtype_autofix.core import registry
-from dtype_autofix.intercept.calls import Call, Decline, Plan
-from dtype_autofix.numerics import epsilon, master_weights
+from dtype_autofix.authoring import Call, Change, Decline, Plan, epsilon, loaded_moments, master_weights, optimizers
 
 from . import PATCH
 
-_reasons_for_refusal: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
+_reasons_for_refusal = WeakIdKeyDictionary()
 
 
-def make_weights_float32(call: Call) -> Plan | None:
+def changes(module: ModuleType) -> list[Change]:
+    return [optimizers.before_stock_update(_make_weights_float32, when=epsilon.is_at_risk), *loaded_moments.changes()]
+
+
+def _make_weights_float32(call: Call) -> Plan | None:
     optimizer = call.get("optimizer")
     # Someone who has named this patch wants float32 weights from the first step, whatever the gradients are.
-    is_named = PATCH.is_asked_for(registry.current_settings())
+    is_named = PATCH.is_asked_for()
     if optimizer not in _reasons_for_refusal and (is_named or epsilon.would_be_ruined(call)):
         try:
             return master_weights.plan(optimizer, master_weights.trainable(optimizer, [torch.float16]))

@@ -3,23 +3,27 @@
 from __future__ import annotations
 
 import zlib
+from types import ModuleType
 
 import torch
 from torch import Tensor
 
-from dtype_autofix.core.events import Repair
-from dtype_autofix.intercept.calls import Call, Plan
-from dtype_autofix.numerics import casting, values
+from dtype_autofix.authoring import Call, Change, Plan, Repair, after, casting, spellings, values
 
 _REPAIR = Repair("a draw that picked a category of probability 0", torch.float16, torch.float32)
 
 
-def draw_again(call: Call) -> Plan | None:
+def changes(module: ModuleType) -> list[Change]:
+    table = spellings(torch, "multinomial", "input num_samples replacement")
+    return [after(torch, table, _draw_again, when=casting.is_float16_on_the_cpu)]
+
+
+def _draw_again(call: Call) -> Plan | None:
     if call.tracer in ("graph", "jit") or not casting.is_plain(call.get("input")):
         return None
     replacement, count = bool(call.get("replacement")), call.get("num_samples")
     with torch.no_grad(), values.unobserved():
-        probabilities, drawn = torch.atleast_2d(call.get("input")), torch.atleast_2d(call.outcome)
+        probabilities, drawn = torch.atleast_2d(call.get("input")), torch.atleast_2d(call.result)
         is_wrong = probabilities.gather(1, drawn) == 0
         if not values.read(is_wrong.any()):
             return None

@@ -1,8 +1,8 @@
-from dtype_autofix.core.registry import Advice, Patch, Releases
+from dtype_autofix.authoring import Advice, Patch
 
 PATCH = Patch(
     summary="Lets FSDP1 shard bitsandbytes 4-bit weights without corrupting them.",
-    affected={"torch": Releases("2.1"), "bitsandbytes": Releases()},
+    affected={"torch": ">=2.1", "bitsandbytes": ""},
     tested={"torch": "2.16.0", "bitsandbytes": "0.50.2"},
     targets=("torch.distributed.fsdp.fully_sharded_data_parallel",),
     fails_with="Cannot flatten integer dtype|Must flatten tensors with uniform dtype",

@@ -13,11 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from dtype_autofix.core.engine import Change
-from dtype_autofix.core.events import Concern, Repair, dtype_name
-from dtype_autofix.intercept import guard
-from dtype_autofix.intercept.calls import Call, Decline, Plan
-from dtype_autofix.intercept.rules import before
+from dtype_autofix.authoring import Call, Change, Concern, Decline, Plan, Repair, before, dtype_name, warn_of
 
 from . import PATCH, layout
 
@@ -33,10 +29,8 @@ def changes(module: ModuleType) -> list[Change]:
     handle = sys.modules["torch.distributed.fsdp._init_utils"].FlatParamHandle
     # Before the call, since two of the faults raise nothing, and a unit that has failed cannot be set up again.
     return [
-        *before(
-            module, "_init_param_handle_from_module", _lay_out, when=lambda *_, **__: "bitsandbytes" in sys.modules
-        ),
-        *before(handle, "init_flat_param_attributes", _warn_of_late_cast, when=_storage.__contains__),
+        before(module, "_init_param_handle_from_module", _lay_out, when=lambda *_, **__: "bitsandbytes" in sys.modules),
+        before(handle, "init_flat_param_attributes", _warn_of_late_cast, when=_storage.__contains__),
     ]
 
 
@@ -116,7 +110,7 @@ def _own_unit(child: nn.Module, state: Any, precision: Any, arguments: dict[str,
 
 def _warn(message: str) -> None:
     concern = Concern("warning", "packed 4-bit weights", torch.uint8, message)
-    guard.warn_of(PATCH.id, concern)
+    warn_of(PATCH.id, concern)
 
 
 def _warn_of_late_cast(call: Call) -> None:

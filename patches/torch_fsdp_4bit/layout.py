@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import nn
 
-from dtype_autofix.intercept.calls import Decline
+from dtype_autofix.authoring import Decline
 
 
 def _is_a(weight: nn.Parameter, class_name: str) -> bool:

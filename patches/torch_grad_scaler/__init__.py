@@ -1,26 +1,10 @@
-from types import ModuleType
-
-from dtype_autofix.core.engine import Change
-from dtype_autofix.core.registry import Advice, Patch, Releases
-from dtype_autofix.intercept.late import deferred
-from dtype_autofix.intercept.rules import on_refusal
-
-_FIX = f"{__name__}.fix"
-
-
-def _changes(torch: ModuleType) -> list[Change]:
-    from dtype_autofix.numerics import loaded_moments
-
-    scaler = getattr(torch.amp, "GradScaler", torch.cuda.amp.GradScaler)
-    return [*on_refusal(scaler, "unscale_", deferred(_FIX, "make_weights_float32")), *loaded_moments.changes()]
-
+from dtype_autofix.authoring import Advice, Patch
 
 PATCH = Patch(
     summary="Makes half-precision trainable weights float32 for a GradScaler.",
-    affected={"torch": Releases("2.0")},
+    affected={"torch": ">=2.0"},
     tested={"torch": "2.16.0"},
     targets=("torch",),
-    changes=_changes,
     fails_with="Attempting to unscale FP16 gradients",
     advice=Advice(
         __name__,

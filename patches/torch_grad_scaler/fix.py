@@ -3,19 +3,24 @@
 from __future__ import annotations
 
 import itertools
+from types import ModuleType
 from typing import Any
 
 import torch
 
-from dtype_autofix.intercept.calls import Call, Plan
-from dtype_autofix.numerics import casting, master_weights
+from dtype_autofix.authoring import Call, Change, Plan, casting, loaded_moments, master_weights, on_refusal
 
 
-def make_weights_float32(call: Call) -> Plan | None:
+def changes(module: ModuleType) -> list[Change]:
+    scaler = getattr(torch.amp, "GradScaler", torch.cuda.amp.GradScaler)
+    return [on_refusal(scaler, "unscale_", _make_weights_float32), *loaded_moments.changes()]
+
+
+def _make_weights_float32(call: Call) -> Plan | None:
     scaler, optimizer = call.get("self"), call.get("optimizer")
     # The scaler also raises when it is used out of turn. These two errors are the ones about a dtype.
-    is_early = "unscale FP16" in str(call.outcome)
-    if not is_early and "BFloat16" not in str(call.outcome):
+    is_early = "unscale FP16" in str(call.error)
+    if not is_early and "BFloat16" not in str(call.error):
         return None
     weights = [weight for weight in master_weights.trainable(optimizer, casting.HALVES) if is_refused(weight)]
     if not weights:

@@ -3,34 +3,54 @@
 from __future__ import annotations
 
 import functools
+from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from dtype_autofix.core.events import Repair
-from dtype_autofix.intercept import late, tracing
-from dtype_autofix.intercept.calls import Call, Plan, tensors_in
-from dtype_autofix.numerics import casting, operands
+from dtype_autofix.authoring import (
+    Call,
+    Change,
+    Function,
+    Plan,
+    Repair,
+    before,
+    casting,
+    has_release,
+    on_refusal,
+    operands,
+    spellings,
+    tensors_in,
+)
 
-from . import PATCH
+from . import tables
 
 _FASTER = "load the model in float32, or move it to a GPU. Either is far faster than float16 on this CPU."
 _RUNNING_STATISTICS = {"batch_norm": (3, 4), "instance_norm": (3, 4)}
 
 
-def drops_float16(input: Any = None, p: float = 0, train: bool = False) -> bool:
-    return train and 0 < p < 1 and input.dtype is torch.float16 and input.is_cpu and input.numel() > 0
+def changes(module: ModuleType) -> list[Change]:
+    def where_refused(table: dict[str, str], decide: Function) -> Change:
+        names = " ".join(names for releases, names in table.items() if has_release("torch", releases))
+        return on_refusal(torch, spellings(torch, names), decide, skip_if_caught=True, is_last_resort=True)
+
+    # These draw a seed before they refuse, so a second try would draw other numbers.
+    dropouts = spellings(torch, tables.DROPOUTS, "input p train") if has_release("torch", "<2.2") else {}
+    return [
+        where_refused(tables.STAY_FLOAT32, _widen),
+        where_refused(tables.COME_BACK, _widen_and_cast_back),
+        before(torch, dropouts, _widen_and_cast_back, when=_drops_float16, skip_if_caught=True),
+    ]
 
 
-def widen_dropout(call: Call) -> Plan | None:
-    fallbacks = late.module("dtype_autofix.intercept.fallbacks")
-    return None if fallbacks.has_its_own(PATCH.id, RuntimeError()) else widen_and_cast_back(call)
+def _drops_float16(input: Any = None, p: float = 0, train: bool = False) -> bool:
+    return train and 0 < p < 1 and casting.is_float16_on_the_cpu(input) and input.numel() > 0
 
 
 def _half_of(call: Call) -> torch.dtype | None:
     """Mixed floats are another fault. But a scalar, and the scales of fake quantization, may be float32."""
-    if "without overflow" in str(call.outcome):  # It would come back as inf.
+    if "without overflow" in str(call.error):  # It would come back as inf.
         return None
     dtypes = {each.dtype for each in operands.floats_of(call) if each.dim() or each.dtype is not torch.float32}
     if "fake_quantize" in call.function.__name__:
@@ -43,24 +63,24 @@ def _subject(call: Call) -> str:
     return f"the operands of {call.function.__name__.strip('_')}, which has no kernel for them"
 
 
-def widen(call: Call) -> Plan | None:
+def _widen(call: Call) -> Plan | None:
     if not (half := _half_of(call)):
         return None
-    return Plan([Repair(_subject(call), half, torch.float32)], mend=operands.casts(call, torch.float32))
+    return Plan([Repair(_subject(call), half, torch.float32)], replayed_casts=operands.casts(call, torch.float32))
 
 
-def widen_and_cast_back(call: Call) -> Plan | None:
+def _widen_and_cast_back(call: Call) -> Plan | None:
     if not (half := _half_of(call)):
         return None
-    is_slow = half is torch.float16 and tracing.RELEASE < (2, 3) and operands.floats_of(call)[0].is_cpu
+    is_slow = half is torch.float16 and has_release("torch", "<2.3") and operands.floats_of(call)[0].is_cpu
     by_hand, then = (_FASTER, "") if is_slow else ("", f"Then cast the result back with .to({half}).")
     repairs = [Repair(_subject(call), half, torch.float32, by_hand=by_hand, then=then)]
     casts, first = operands.casts(call, torch.float32), next(tensors_in(operands.first_of(call)), None)
     finish = functools.partial(_cast_back, half if first is None else first.dtype)
     written = (0,) if operands.is_in_place(call) else _RUNNING_STATISTICS.get(call.function.__name__, ())
     if not written:
-        return Plan(repairs, mend=casts, finish=finish)
-    widened = call.replace({place: cast(call.get(place)) for place, cast in casts.items()})
+        return Plan(repairs, replayed_casts=casts, finish=finish)
+    widened = call.with_casts(casts)
 
     def write_back(result: Any) -> Any:
         for place in casts.keys() & set(written):

@@ -1,59 +1,63 @@
-"""The operators that lack a half-precision kernel on some device or release. Each name stands for all its spellings."""
+"""The operators that lack a half-precision kernel on some device, under the releases of torch that they are wrapped on.
 
-# Their results stay float32, as under autocast: a spectrum overflows float16, and a rounded threshold picks others.
-STAY_FLOAT32 = """
-    linalg.cholesky linalg.cholesky_ex linalg.cond linalg.det linalg.eig linalg.eigh linalg.eigvals linalg.eigvalsh
-    linalg.householder_product linalg.inv linalg.inv_ex linalg.ldl_factor linalg.ldl_factor_ex linalg.ldl_solve
-    linalg.lstsq linalg.lu linalg.lu_factor linalg.lu_factor_ex linalg.lu_solve linalg.matrix_norm linalg.matrix_power
-    linalg.matrix_rank linalg.norm linalg.pinv linalg.qr linalg.slogdet linalg.solve linalg.solve_ex
-    linalg.solve_triangular linalg.svd linalg.svdvals linalg.tensorinv linalg.tensorsolve linalg.vander
-    cholesky cholesky_inverse cholesky_solve det geqrf inverse logdet lu_solve _lu_with_info matrix_power nuclear_norm
-    orgqr ormqr pinverse qr slogdet svd triangular_solve
-
-    fft.fft fft.fft2 fft.fftn fft.ifft fft.ifft2 fft.ifftn fft.rfft fft.rfft2 fft.rfftn fft.irfft fft.irfft2 fft.irfftn
-    fft.hfft fft.hfft2 fft.hfftn fft.ihfft fft.ihfft2 fft.ihfftn stft complex polar view_as_complex
-
-    special.airy_ai special.bessel_j0 special.bessel_j1 special.bessel_y0 special.bessel_y1 special.erfcx
-    special.i1 special.i1e special.log_ndtr special.ndtri special.spherical_bessel_j0 special.zeta
-    special.modified_bessel_i0 special.modified_bessel_i1 special.modified_bessel_k0 special.modified_bessel_k1
-    special.scaled_modified_bessel_k0 special.scaled_modified_bessel_k1
-    special.chebyshev_polynomial_t special.chebyshev_polynomial_u special.chebyshev_polynomial_v
-    special.chebyshev_polynomial_w special.shifted_chebyshev_polynomial_t special.shifted_chebyshev_polynomial_u
-    special.shifted_chebyshev_polynomial_v special.shifted_chebyshev_polynomial_w
-    special.hermite_polynomial_h special.hermite_polynomial_he special.laguerre_polynomial_l
-    special.legendre_polynomial_p
-
-    _standard_gamma _sample_dirichlet binomial
-    cdist pdist quantile nanquantile histc histogram histogramdd
-    ctc_loss _C._nn.multi_margin_loss _C._nn.multilabel_margin_loss
+Each name stands for all its spellings. Those under an old release mostly lack float16 on the CPU. They are called far
+more often than the others, so they are wrapped no later than they have to be.
 """
-
-# Activations come back in the half dtype, as the next layer expects.
-COME_BACK = """
-    _C._nn.avg_pool3d _C._nn._upsample_bilinear2d_aa _C._nn._upsample_bicubic2d_aa _C._nn.upsample_bicubic2d
-    grid_sampler grid_sampler_2d grid_sampler_3d rrelu lstm
-    fake_quantize_per_tensor_affine fake_quantize_per_channel_affine
-"""
-COME_BACK_FROM = {(2, 13): "_C._nn._upsample_lanczos2d_aa"}
 
 DROPOUTS = "dropout feature_dropout alpha_dropout feature_alpha_dropout"
 
-# Mostly float16 on the CPU. These are called far more often, so they are wrapped only before the release given.
-STAY_FLOAT32_BEFORE = {
-    (2, 3): """
+# Their results stay float32, as under autocast: a spectrum overflows float16, and a rounded threshold picks others.
+STAY_FLOAT32 = {
+    ">=2.0": """
+        linalg.cholesky linalg.cholesky_ex linalg.cond linalg.det linalg.eig linalg.eigh linalg.eigvals linalg.eigvalsh
+        linalg.householder_product linalg.inv linalg.inv_ex linalg.ldl_factor linalg.ldl_factor_ex linalg.ldl_solve
+        linalg.lstsq linalg.lu linalg.lu_factor linalg.lu_factor_ex linalg.lu_solve linalg.matrix_norm
+        linalg.matrix_power linalg.matrix_rank linalg.norm linalg.pinv linalg.qr linalg.slogdet linalg.solve
+        linalg.solve_ex linalg.solve_triangular linalg.svd linalg.svdvals linalg.tensorinv linalg.tensorsolve
+        linalg.vander
+        cholesky cholesky_inverse cholesky_solve det geqrf inverse logdet lu_solve _lu_with_info matrix_power
+        nuclear_norm orgqr ormqr pinverse qr slogdet svd triangular_solve
+
+        fft.fft fft.fft2 fft.fftn fft.ifft fft.ifft2 fft.ifftn fft.rfft fft.rfft2 fft.rfftn
+        fft.irfft fft.irfft2 fft.irfftn
+        fft.hfft fft.hfft2 fft.hfftn fft.ihfft fft.ihfft2 fft.ihfftn stft complex polar view_as_complex
+
+        special.airy_ai special.bessel_j0 special.bessel_j1 special.bessel_y0 special.bessel_y1 special.erfcx
+        special.i1 special.i1e special.log_ndtr special.ndtri special.spherical_bessel_j0 special.zeta
+        special.modified_bessel_i0 special.modified_bessel_i1 special.modified_bessel_k0 special.modified_bessel_k1
+        special.scaled_modified_bessel_k0 special.scaled_modified_bessel_k1
+        special.chebyshev_polynomial_t special.chebyshev_polynomial_u special.chebyshev_polynomial_v
+        special.chebyshev_polynomial_w special.shifted_chebyshev_polynomial_t special.shifted_chebyshev_polynomial_u
+        special.shifted_chebyshev_polynomial_v special.shifted_chebyshev_polynomial_w
+        special.hermite_polynomial_h special.hermite_polynomial_he special.laguerre_polynomial_l
+        special.legendre_polynomial_p
+
+        _standard_gamma _sample_dirichlet binomial
+        cdist pdist quantile nanquantile histc histogram histogramdd
+        ctc_loss _C._nn.multi_margin_loss _C._nn.multilabel_margin_loss
+    """,
+    "<2.3": """
         binary_cross_entropy_with_logits _C._nn.soft_margin_loss kl_div poisson_nll_loss
         cosine_embedding_loss hinge_embedding_loss margin_ranking_loss triplet_margin_loss
         cosine_similarity corrcoef cov cumulative_trapezoid matrix_exp linalg.matrix_exp
     """,
-    (2, 4): "_C._nn.binary_cross_entropy",
-    (2, 6): "_C._nn.cross_entropy_loss _C._nn.nll_loss_nd _C._nn.mse_loss trace",
+    "<2.4": "_C._nn.binary_cross_entropy",
+    "<2.6": "_C._nn.cross_entropy_loss _C._nn.nll_loss_nd _C._nn.mse_loss trace",
 }
-COME_BACK_BEFORE = {
-    (2, 1): """
+
+# Activations come back in the half dtype, as the next layer expects.
+COME_BACK = {
+    ">=2.0": """
+        _C._nn.avg_pool3d _C._nn._upsample_bilinear2d_aa _C._nn._upsample_bicubic2d_aa _C._nn.upsample_bicubic2d
+        grid_sampler grid_sampler_2d grid_sampler_3d rrelu lstm
+        fake_quantize_per_tensor_affine fake_quantize_per_channel_affine
+    """,
+    ">=2.13": "_C._nn._upsample_lanczos2d_aa",
+    "<2.1": """
         acos acosh asin asinh atan atanh ceil cos cosh digamma erf erfc erfinv exp expm1 floor lgamma log log10 log1p
         log2 round rsqrt sigmoid sin sinh sqrt tan tanh trunc triu tril _C._nn.silu _C._nn.silu_
     """,
-    (2, 3): f"""
+    "<2.3": f"""
         nn.functional.linear bilinear conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d
         layer_norm native_layer_norm group_norm batch_norm instance_norm
         gru rnn_tanh rnn_relu lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell
@@ -79,5 +83,5 @@ COME_BACK_BEFORE = {
         _C._nn._upsample_nearest_exact1d _C._nn._upsample_nearest_exact2d _C._nn._upsample_nearest_exact3d
         _C._nn.upsample_linear1d _C._nn.upsample_bilinear2d _C._nn.upsample_trilinear3d
     """,
-    (2, 6): "_C._nn.pad _C._nn.adaptive_max_pool3d _C._nn.max_unpool2d _C._nn.max_unpool3d isin",
+    "<2.6": "_C._nn.pad _C._nn.adaptive_max_pool3d _C._nn.max_unpool2d _C._nn.max_unpool3d isin",
 }

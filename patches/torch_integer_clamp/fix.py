@@ -5,24 +5,31 @@ from __future__ import annotations
 import functools
 import math
 import numbers
+from types import ModuleType
 from typing import Any
 
 import torch
 
-from dtype_autofix.core.events import Repair
-from dtype_autofix.intercept.calls import Call, Decline, Plan
-from dtype_autofix.numerics import casting, values
+from dtype_autofix.authoring import Call, Change, Decline, Plan, Repair, casting, on_refusal, spellings, values
 
 _NOT_WHOLE = "a bound is not a whole number that the tensor's dtype can hold. Round it the way that you mean."
 
 
-def make_bounds_whole(call: Call) -> Plan | None:
+def changes(module: ModuleType) -> list[Change]:
+    table = spellings(torch, "clamp_ clip_", "input min max")
+    table |= spellings(torch, "clamp_min_", "input min") | spellings(torch, "clamp_max_", "input max")
+    return [on_refusal(torch, table, _make_bounds_whole, skip_if_caught=True)]
+
+
+def _make_bounds_whole(call: Call) -> Plan | None:
     tensor = call.get("input")
     if not casting.is_plain(tensor) or tensor.dtype not in casting.INTEGERS:
         return None
     names = [name for name in call.names[1:] if _is_a_float(call.get(name))]
-    mend = {name: functools.partial(_as_integer, tensor.dtype, name) for name in names}
-    return Plan([Repair("a bound that is a whole number", "float", tensor.dtype)], mend=mend) if mend else None
+    casts = {name: functools.partial(_as_integer, tensor.dtype, name) for name in names}
+    return (
+        Plan([Repair("a bound that is a whole number", "float", tensor.dtype)], replayed_casts=casts) if casts else None
+    )
 
 
 def _is_a_float(bound: Any) -> bool:

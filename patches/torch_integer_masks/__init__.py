@@ -1,25 +1,10 @@
-from types import ModuleType
-
-from dtype_autofix.core.engine import Change
-from dtype_autofix.core.registry import Advice, Patch, Releases
-from dtype_autofix.intercept.late import deferred
-from dtype_autofix.intercept.rules import on_refusal, spellings
-
-_FIX = f"{__name__}.fix"
-
-
-def _changes(torch: ModuleType) -> list[Change]:
-    table = spellings(torch, "masked_fill masked_scatter masked_select", "input mask")
-    table |= {"where": "condition", "Tensor.where": "input condition"}
-    return [*on_refusal(torch, table, deferred(_FIX, "make_bool"), spares_fallbacks=True)]
-
+from dtype_autofix.authoring import Advice, Patch
 
 PATCH = Patch(
     summary="Reads a mask of integer zeros and ones as bool.",
-    affected={"torch": Releases("2.0")},
+    affected={"torch": ">=2.0"},
     tested={"torch": "2.16.0"},
     targets=("torch",),
-    changes=_changes,
     fails_with="boolean|Bool",
     split_from="torch_mask_arithmetic",
     advice=Advice(

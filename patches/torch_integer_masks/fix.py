@@ -2,25 +2,31 @@
 
 from __future__ import annotations
 
+from types import ModuleType
+
 import torch
 from torch import Tensor
 
-from dtype_autofix.core.events import Repair
-from dtype_autofix.intercept.calls import Call, Plan
-from dtype_autofix.numerics import casting, values
+from dtype_autofix.authoring import Call, Change, Plan, Repair, casting, on_refusal, spellings, values
 
 _BEYOND_ZERO_AND_ONE = "the mask holds values other than 0 and 1, as ~ makes of an integer mask."
 # A tokenizer's 1 means keep, so someone who passes its mask as it is has to notice that it works the other way round.
 _SUBJECT = "a mask of zeros and ones, choosing the positions that hold 1"
 
 
-def make_bool(call: Call) -> Plan | None:
+def changes(module: ModuleType) -> list[Change]:
+    table = spellings(torch, "masked_fill masked_scatter masked_select", "input mask")
+    table |= {"where": "condition", "Tensor.where": "input condition"}
+    return [on_refusal(torch, table, _make_bool, skip_if_caught=True)]
+
+
+def _make_bool(call: Call) -> Plan | None:
     mask = call.get(call.names[-1])
     if not casting.is_plain(mask) or mask.dtype not in casting.INTEGERS:
         return None
-    if mask.dtype is torch.uint8 and "bool" not in str(call.outcome).lower():  # Some operators still take bytes.
+    if mask.dtype is torch.uint8 and "bool" not in str(call.error).lower():  # Some operators still take bytes.
         return None
-    return Plan([Repair(_SUBJECT, mask.dtype, torch.bool)], mend={call.names[-1]: _as_bool})
+    return Plan([Repair(_SUBJECT, mask.dtype, torch.bool)], replayed_casts={call.names[-1]: _as_bool})
 
 
 def _as_bool(mask: Tensor) -> Tensor:

@@ -8,18 +8,24 @@ import math
 import torch
 from torch import Tensor
 
-from dtype_autofix.intercept.calls import Call, Plan
-from dtype_autofix.numerics import casting, layers
+from dtype_autofix.authoring import Call, Change, Plan, casting, layers, on_refusal
 
 
-def cast_mask(call: Call) -> Plan | None:
+def changes() -> list[Change]:
+    return [
+        on_refusal(torch, {"baddbmm": "mask query"}, _cast_mask),
+        on_refusal(torch, {"_transformer_encoder_layer_fwd": "src embed_dim num_heads qkv_weight"}, _cast_source),
+    ]
+
+
+def _cast_mask(call: Call) -> Plan | None:
     mask, query = call.get("mask"), call.get("query")
     if not (layers.adds_an_attention_mask(call) and casting.is_float(mask) and casting.is_float(query)):
         return None
     if mask.dtype is query.dtype:
         return None
     repair = casting.repair_of("a layer's attention mask", mask.dtype, query.dtype)
-    return Plan([repair], mend={"mask": functools.partial(_saturated, query.dtype)})
+    return Plan([repair], replayed_casts={"mask": functools.partial(_saturated, query.dtype)})
 
 
 def _saturated(dtype: torch.dtype, mask: Tensor) -> Tensor:
@@ -29,7 +35,7 @@ def _saturated(dtype: torch.dtype, mask: Tensor) -> Tensor:
     return casting.to(dtype)(mask)
 
 
-def cast_source(call: Call) -> Plan | None:
+def _cast_source(call: Call) -> Plan | None:
     source, weight = call.get("src"), call.get("qkv_weight")
     # TransformerEncoder packs a padded batch into a nested tensor.
     values = source.values() if type(source) is Tensor and source.is_nested else source

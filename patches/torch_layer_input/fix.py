@@ -2,15 +2,45 @@
 
 from __future__ import annotations
 
+from types import ModuleType
 from typing import Any
 
 import torch
 
-from dtype_autofix.intercept import tracing
-from dtype_autofix.intercept.calls import Call, Plan
-from dtype_autofix.numerics import casting, layers
+from dtype_autofix.authoring import Call, Change, Plan, casting, dynamo, has_release, layers, on_refusal
+
+from . import attention, recurrent
 
 _INPUTS = ("input", "input1", "input2", "per_sample_weights")
+_PRODUCTS = {
+    **dict.fromkeys(["nn.functional.linear", "conv1d", "conv2d", "conv3d"], "input weight bias"),
+    **dict.fromkeys(["conv_transpose1d", "conv_transpose2d", "conv_transpose3d"], "input weight bias"),
+}
+_NORMS = {
+    **dict.fromkeys(["layer_norm", "native_layer_norm"], "input normalized_shape weight bias"),
+    **dict.fromkeys(["batch_norm", "instance_norm", "native_batch_norm"], "input weight bias running_mean running_var"),
+    "group_norm": "input num_groups weight bias",
+    "native_group_norm": "input weight bias",
+    "rms_norm": "input normalized_shape weight",
+}
+_OTHERS = {
+    **dict.fromkeys(["prelu", "Tensor.prelu"], "input weight"),
+    **dict.fromkeys(["convolution", "conv_tbc"], "input weight bias"),
+    **dict.fromkeys(["_C._nn.fractional_max_pool2d", "_C._nn.fractional_max_pool3d"], "input size output_size weight"),
+    "bilinear": "input1 input2 weight bias",
+    "embedding_bag": "weight indices offsets scale_grad_by_freq mode sparse per_sample_weights",
+}
+
+
+def changes(module: ModuleType) -> list[Change]:
+    return [
+        on_refusal(torch, _PRODUCTS, _cast_inputs, will_refuse=_product_will_refuse, skip_if_caught=True),
+        on_refusal(torch, _NORMS, _cast_input_of_norm, will_refuse=_norm_will_refuse, skip_if_caught=True),
+        on_refusal(torch, _OTHERS, _cast_inputs, skip_if_caught=True),
+        on_refusal(torch, {"addmm": "bias input weight"}, _cast_input_of_conv1d, will_refuse=_product_will_refuse),
+        *attention.changes(),
+        *recurrent.changes(),
+    ]
 
 
 def _weight_of(call: Call) -> Any:
@@ -22,36 +52,36 @@ def _is_mixed(input: Any, weight: Any) -> bool:
     return casting.is_float(input) and casting.is_float(weight) and input.dtype is not weight.dtype
 
 
-def cast_inputs(call: Call, names: tuple[str, ...] = (*_INPUTS, "bias")) -> Plan | None:
+def _cast_inputs(call: Call, names: tuple[str, ...] = (*_INPUTS, "bias")) -> Plan | None:
     weight = _weight_of(call)
     odd = {name: call.get(name).dtype for name in names if _is_mixed(call.get(name), weight)}
     subjects = {"a layer's bias" if name == "bias" else "a layer's input": dtype for name, dtype in odd.items()}
     repairs = [casting.repair_of(subject, dtype, weight.dtype) for subject, dtype in subjects.items()]
-    return Plan(repairs, mend=dict.fromkeys(odd, casting.to(weight.dtype))) if odd else None
+    return Plan(repairs, replayed_casts=dict.fromkeys(odd, casting.to(weight.dtype))) if odd else None
 
 
-def product_will_refuse(call: Call) -> bool:
+def _product_will_refuse(call: Call) -> bool:
     input, weight = call.get("input"), call.get("weight")
     return _is_mixed(input, weight) and casting.is_sure_to_be_refused(input, weight)
 
 
-def cast_input_of_norm(call: Call) -> Plan | None:
+def _cast_input_of_norm(call: Call) -> Plan | None:
     input, weight = call.get("input"), _weight_of(call)
     if _is_mixed(input, weight) and input.is_cpu and (input.dtype, weight.dtype) == (torch.bfloat16, torch.float32):
-        return cast_inputs(call, ("bias",))  # torch takes this mix, so it has refused something else.
-    return cast_inputs(call)
+        return _cast_inputs(call, ("bias",))  # torch takes this mix, so it has refused something else.
+    return _cast_inputs(call)
 
 
-def norm_will_refuse(call: Call) -> bool:
+def _norm_will_refuse(call: Call) -> bool:
     name, input, weight = call.function.__name__, call.get("input"), _weight_of(call)
-    if not _is_mixed(input, weight) or name == "rms_norm" or not tracing.keeps_torchs_kernels():
+    if not _is_mixed(input, weight) or name == "rms_norm" or not dynamo.keeps_torchs_kernels():
         return False
     if input.dtype in casting.HALVES and weight.dtype is torch.float32:
         return False
-    if name == "instance_norm" and call.get("weight") is None and tracing.RELEASE >= (2, 10):
+    if name == "instance_norm" and call.get("weight") is None and has_release("torch", ">=2.10"):
         return False  # Later releases cast the running statistics.
     return input.is_cpu or casting.is_sure_to_be_refused(input, weight)  # The CPU's autocast leaves norms alone.
 
 
-def cast_input_of_conv1d(call: Call) -> Plan | None:
-    return cast_inputs(call) if layers.is_conv1d(call) else None
+def _cast_input_of_conv1d(call: Call) -> Plan | None:
+    return _cast_inputs(call) if layers.is_conv1d(call) else None

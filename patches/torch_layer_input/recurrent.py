@@ -7,16 +7,26 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dtype_autofix.intercept.calls import Call, Plan, tensors_in
-from dtype_autofix.numerics import casting, operands
+from dtype_autofix.authoring import Call, Change, Plan, before, casting, on_refusal, operands, tensors_in
+
+_RECURRENT = {kind + suffix: "" for kind in ("lstm", "gru", "rnn_tanh", "rnn_relu") for suffix in ("", "_cell")}
 
 
-def pass_the_check(call: Call) -> Plan | None:
+def changes() -> list[Change]:
+    return [
+        on_refusal(torch.nn.RNNBase, "check_input", _pass_the_check),
+        on_refusal(torch, _RECURRENT, _cast_input_and_state, skip_if_caught=True),
+        # oneDNN's LSTM does not compare dtypes, and relies on the check that has just been passed.
+        before(torch, {"lstm": ""}, _cast_unchecked_input, when=_is_mixed_on_the_cpu),
+    ]
+
+
+def _pass_the_check(call: Call) -> Plan | None:
     """The check cannot hand on a cast input, so that is left to the builtin, which comes next."""
     input, weight = call.get("input"), call.get("self")._flat_weights[0]
     if not (casting.is_float(input) and casting.is_float(weight)) or input.dtype is weight.dtype:
         return None
-    return Plan(mend={"input": casting.to(weight.dtype)})
+    return Plan(call=call.replace(input=casting.to(weight.dtype)(input)))
 
 
 def _place_of_the_weights(args: tuple[Any, ...]) -> int:
@@ -24,7 +34,7 @@ def _place_of_the_weights(args: tuple[Any, ...]) -> int:
     return 3 if isinstance(args[1], Tensor) and args[1].dtype is torch.int64 else 2
 
 
-def cast_input_and_state(call: Call) -> Plan | None:
+def _cast_input_and_state(call: Call) -> Plan | None:
     if len(call.args) < 4 or not operands.floats_of(call):
         return None
     place = _place_of_the_weights(call.args)
@@ -32,9 +42,15 @@ def cast_input_and_state(call: Call) -> Plan | None:
     for subject, value in ("a layer's input", call.args[0]), ("a layer's state", call.args[place - 1]):
         found = {each.dtype for each in tensors_in(value) if each.is_floating_point()} - {dtype}
         repairs += [casting.repair_of(subject, each, dtype) for each in found]
-    return Plan(repairs, mend=operands.casts(call, dtype, range(place))) if repairs else None
+    return Plan(repairs, replayed_casts=operands.casts(call, dtype, range(place))) if repairs else None
 
 
-def cast_unchecked_input(call: Call) -> Plan | None:
+def _is_mixed_on_the_cpu(*args: Any, **kwargs: Any) -> bool:
+    if len(args) < 4 or not isinstance(args[0], Tensor) or not args[0].is_cpu:
+        return False
+    return any(each.dtype is not args[0].dtype for each in tensors_in(args[_place_of_the_weights(args)]))
+
+
+def _cast_unchecked_input(call: Call) -> Plan | None:
     """Under autocast the layer makes no such check."""
-    return None if torch._C._is_any_autocast_enabled() else cast_input_and_state(call)
+    return None if torch._C._is_any_autocast_enabled() else _cast_input_and_state(call)

@@ -6,40 +6,66 @@ the operands in one dtype, and the repair is announced when that gradient is com
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 
-from dtype_autofix.core import callsites
-from dtype_autofix.core.events import Repair
-from dtype_autofix.intercept import guard, tracing
-from dtype_autofix.intercept.calls import Call, Plan
-from dtype_autofix.numerics import casting
+from dtype_autofix.authoring import Call, Change, Plan, Repair, after, announce, casting, dynamo, has_release, stack
 
 from . import PATCH
 
+_REFUSE_MIXED_ON = {"_C._nn.mse_loss": "<2.12", "_C._nn.huber_loss": "<2.16"}
+_REFUSE_FLOAT16_ON = {"_C._nn.mse_loss": "<2.6", "_C._nn.smooth_l1_loss": "<2.10"}
 
-def mend_mixed(call: Call) -> Plan | None:
+
+def changes() -> list[Change]:
+    mixed, float16 = (
+        {path: "input target" for path, releases in losses.items() if has_release("torch", releases)}
+        for losses in (_REFUSE_MIXED_ON, _REFUSE_FLOAT16_ON)
+    )
+    return [
+        after(torch, mixed, _mend_mixed, when=_are_mixed),
+        after(torch, float16, _mend_float16, when=casting.is_float16_on_the_cpu),
+        after(torch, {"_C._nn.soft_margin_loss": "input target"}, _mend_mixed, when=_has_bool_target),
+    ]
+
+
+def _are_mixed(input: Any = None, target: Any = None, *_: Any, **__: Any) -> bool:
+    return (
+        isinstance(input, torch.Tensor)
+        and isinstance(target, torch.Tensor)
+        and input.dtype is not target.dtype
+        and (input.requires_grad or target.requires_grad)
+    )
+
+
+def _has_bool_target(input: Any = None, target: Any = None, *_: Any, **__: Any) -> bool:
+    return _are_mixed(input, target) and target.dtype is torch.bool
+
+
+def _mend_mixed(call: Call) -> Plan | None:
     return _give_a_gradient(call) if casting.is_sure_to_be_refused(call.get("input"), call.get("target")) else None
 
 
-def mend_float16(call: Call) -> Plan | None:
-    return _give_a_gradient(call) if call.outcome.dtype is call.get("target").dtype is torch.float16 else None
+def _mend_float16(call: Call) -> Plan | None:
+    return _give_a_gradient(call) if call.result.dtype is call.get("target").dtype is torch.float16 else None
 
 
 def _give_a_gradient(call: Call) -> Plan | None:
-    input, target, loss = call.get("input"), call.get("target"), call.outcome
+    input, target, loss = call.get("input"), call.get("target"), call.result
     if not (casting.is_float(input) and casting.is_plain(target) and loss.requires_grad):
         return None
-    if not tracing.keeps_torchs_kernels():
+    if not dynamo.keeps_torchs_kernels():
         return None
     dtype = torch.promote_types(torch.promote_types(input.dtype, target.dtype), torch.float32)
     mended = call.replace(input=input.to(dtype), target=target.to(dtype)).run().to(loss.dtype, copy=True)
     mended.detach().copy_(loss.detach())
     name, odd = ("input", input) if target.dtype is dtype else ("target", target)
     repair = Repair(f"a loss's {name}", odd.dtype, dtype, casting.rounds_integers(odd, dtype))
-    if call.tracer in ("graph", "jit") and tracing.compiler_backend() is None:
+    if call.tracer in ("graph", "jit") and dynamo.backend() is None:
         # The graph will be run without this package's hook.
         return Plan([repair], finish=lambda _: mended)
-    site = callsites.innermost()
+    site = stack.users_site()
     # Not a hook on the tensor, of which torch.save would warn.
-    mended.grad_fn.register_prehook(lambda _: guard.announce(PATCH.id, repair, site))
+    mended.grad_fn.register_prehook(lambda _: announce(PATCH.id, repair, site))
     return Plan(finish=lambda _: mended)

@@ -2,18 +2,43 @@
 
 from __future__ import annotations
 
+from types import ModuleType
+
 import torch
 from torch import Tensor
 
-from dtype_autofix.core.events import Repair
-from dtype_autofix.intercept import tracing
-from dtype_autofix.intercept.calls import Call, Plan
-from dtype_autofix.numerics import casting
+from dtype_autofix.authoring import Call, Change, Plan, Repair, casting, dynamo, on_refusal
 
-from . import targets
+from . import backward, targets
 
 _OPERANDS = ("input", "target", "weight", "pos_weight")
+_BOOL_L1 = ("l1_loss", torch.bool)
 _NEED_FLOAT_TARGETS = ("cross_entropy_loss", "binary_cross_entropy", "binary_cross_entropy_with_logits", "kl_div")
+_LOSSES = {
+    "_C._nn.cross_entropy_loss": "input target weight reduction ignore_index",
+    "_C._nn.nll_loss_nd": "input target weight reduction ignore_index",
+    "_C._nn.multi_margin_loss": "input target p margin weight",
+    "_C._nn.binary_cross_entropy": "input target weight",
+    "binary_cross_entropy_with_logits": "input target weight pos_weight",
+    "_C._nn.mse_loss": "input target",
+    "_C._nn.l1_loss": "input target",
+    "_C._nn.smooth_l1_loss": "input target",
+    "_C._nn.huber_loss": "input target",
+    "_C._nn.soft_margin_loss": "input target",
+    "_C._nn.multilabel_margin_loss": "input target",
+    "kl_div": "input target reduction",
+}
+
+
+def changes(module: ModuleType) -> list[Change]:
+    return [
+        # Only as much is cast as a person would cast: where mended integers are enough, half logits stay half.
+        on_refusal(torch, _LOSSES, _mend_floats, will_refuse=_floats_will_be_refused),
+        on_refusal(torch, _LOSSES, _mend_integers, will_refuse=_integers_will_be_refused),
+        # This one has no builtin, and its `1 - target` refuses bool.
+        on_refusal(torch.nn.functional, "multilabel_soft_margin_loss", _mend_multi_label_target),
+        *backward.changes(),
+    ]
 
 
 def _operands(call: Call) -> dict[str, Tensor]:
@@ -34,7 +59,7 @@ def _real_dtype(call: Call) -> torch.dtype:
     return torch.promote_types(call.get("input").dtype, torch.float32)
 
 
-def mend_floats(call: Call) -> Plan | None:
+def _mend_floats(call: Call) -> Plan | None:
     operands = _quantities(call)
     # With one float dtype throughout, the fault is a missing kernel.
     if not all(map(casting.is_float, operands.values())) or len({each.dtype for each in operands.values()}) < 2:
@@ -42,10 +67,10 @@ def mend_floats(call: Call) -> Plan | None:
     dtype = _real_dtype(call)
     odd = {name: operand for name, operand in operands.items() if operand.dtype is not dtype}
     repairs = [casting.repair_of(f"a loss's {name}", operand.dtype, dtype) for name, operand in odd.items()]
-    return Plan(repairs, mend=dict.fromkeys(odd, casting.to(dtype)))
+    return Plan(repairs, replayed_casts=dict.fromkeys(odd, casting.to(dtype)))
 
 
-def mend_integers(call: Call) -> Plan | None:
+def _mend_integers(call: Call) -> Plan | None:
     repairs, mended = [], {}
     for name, operand in _operands(call).items():
         if operand.dtype not in (*casting.IDS, torch.bool):
@@ -61,8 +86,8 @@ def mend_integers(call: Call) -> Plan | None:
     return Plan(repairs, call=call.replace(**mended)) if mended else None
 
 
-def floats_will_be_refused(call: Call) -> bool:
-    if not _operands(call) or not tracing.keeps_torchs_kernels():
+def _floats_will_be_refused(call: Call) -> bool:
+    if not _operands(call) or not dynamo.keeps_torchs_kernels():
         return False
     is_binary = call.function.__name__ == "binary_cross_entropy"
     other = call.get("target" if is_binary else "weight")
@@ -70,8 +95,8 @@ def floats_will_be_refused(call: Call) -> bool:
     return wants_one_dtype and other is not None and casting.is_sure_to_be_refused(call.get("input"), other)
 
 
-def integers_will_be_refused(call: Call) -> bool:
-    if not _operands(call) or not tracing.keeps_torchs_kernels():
+def _integers_will_be_refused(call: Call) -> bool:
+    if not _operands(call) or not dynamo.keeps_torchs_kernels():
         return False
     loss, target, weight = call.function.__name__, call.get("target"), call.get("weight")
     if not targets.are_class_ids(call):
@@ -81,11 +106,8 @@ def integers_will_be_refused(call: Call) -> bool:
     return has_integer_weight or target.dtype not in (torch.int64, torch.uint8 if takes_bytes else None)
 
 
-_BOOL_L1 = ("l1_loss", torch.bool)
-
-
-def mend_multi_label_target(call: Call) -> Plan | None:
+def _mend_multi_label_target(call: Call) -> Plan | None:
     target = call.get("target")
     if not casting.is_plain(target) or target.dtype is not torch.bool:
         return None
-    return Plan([Repair("a loss's target", torch.bool, torch.float32)], mend={"target": Tensor.float})
+    return Plan([Repair("a loss's target", torch.bool, torch.float32)], call=call.replace(target=target.float()))

@@ -5,8 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from dtype_autofix.intercept.calls import Call, Decline
-from dtype_autofix.numerics import values
+from dtype_autofix.authoring import Call, Decline, values
 
 _TAKE_CLASS_IDS = ("cross_entropy_loss", "nll_loss_nd", "multi_margin_loss")
 _NOT_BINARY = "the targets are not all 0 or 1. Class numbers belong in cross_entropy."

@@ -1,8 +1,8 @@
-from dtype_autofix.core.registry import Advice, Patch, Releases
+from dtype_autofix.authoring import Advice, Patch
 
 PATCH = Patch(
     summary="Reads 1 - bool_mask as ~bool_mask.",
-    affected={"torch": Releases("2.0")},
+    affected={"torch": ">=2.0"},
     tested={"torch": "2.16.0"},
     targets=("torch",),
     fails_with="with a bool tensor is not supported",

@@ -6,15 +6,11 @@ from types import ModuleType
 
 import torch
 
-from dtype_autofix.core.engine import Change
-from dtype_autofix.core.events import Repair
-from dtype_autofix.intercept.calls import Call, Plan
-from dtype_autofix.intercept.rules import on_refusal
-from dtype_autofix.numerics import casting
+from dtype_autofix.authoring import Call, Change, Plan, Repair, casting, on_refusal
 
 
 def changes(module: ModuleType) -> list[Change]:
-    return [*on_refusal(torch, {"Tensor.__rsub__": "mask one"}, _invert, foresee=lambda call: True)]
+    return [on_refusal(torch, {"Tensor.__rsub__": "mask one"}, _invert, will_refuse=lambda call: True)]
 
 
 def _invert(call: Call) -> Plan | None:

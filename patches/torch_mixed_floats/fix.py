@@ -2,22 +2,39 @@
 
 from __future__ import annotations
 
+from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from dtype_autofix.intercept.calls import Call, Decline, Plan
-from dtype_autofix.numerics import casting, operands, promotion
+from dtype_autofix.authoring import Call, Change, Decline, Plan, casting, on_refusal, operands, promotion, spellings
 
 _WOULD_NOT_MOVE = "an average in the narrower dtype would round small updates away. Keep the average in float32."
+# Those that are neither layers, products nor indexed writes.
+_OPERATORS = """
+    grid_sampler grid_sampler_2d grid_sampler_3d cdist quantile nanquantile histogram histogramdd
+    allclose isclose heaviside complex polar meshgrid cartesian_prod stft istft
+    cholesky_solve lu_solve triangular_solve ormqr orgqr
+    linalg.solve linalg.solve_ex linalg.solve_triangular linalg.lstsq linalg.lu_solve linalg.ldl_solve
+    linalg.tensorsolve linalg.householder_product linalg.pinv linalg.matrix_rank
+"""
+_LERPS_OF_LISTS = dict.fromkeys(["_foreach_lerp", "_foreach_lerp_"], "self tensors1 weight")
 
 
-def promote(call: Call) -> Plan | None:
+def changes(module: ModuleType) -> list[Change]:
+    return [
+        on_refusal(torch, spellings(torch, _OPERATORS), _promote, skip_if_caught=True),
+        on_refusal(torch, spellings(torch, "lerp"), _promote_lerp, skip_if_caught=True),
+        on_refusal(torch, _LERPS_OF_LISTS, _promote_each_lerp, skip_if_caught=True),
+    ]
+
+
+def _promote(call: Call) -> Plan | None:
     return promotion.plan("an operand", call)
 
 
-def promote_lerp(call: Call) -> Plan | None:
+def _promote_lerp(call: Call) -> Plan | None:
     try:
         plan = promotion.plan("an operand of lerp", call)
     except Decline:
@@ -29,7 +46,7 @@ def promote_lerp(call: Call) -> Plan | None:
     return plan
 
 
-def promote_each_lerp(call: Call) -> Plan | None:
+def _promote_each_lerp(call: Call) -> Plan | None:
     starts, ends = call.get("self"), call.get("tensors1")
     weights = call.get("weights") if call.get("weight") is None else call.get("weight")
     if not operands.floats_of(call) or not isinstance(ends, (list, tuple)):
@@ -44,7 +61,7 @@ def promote_each_lerp(call: Call) -> Plan | None:
         # torch goes through the list in order, so those before the first that it refuses have been updated already.
         done = 0 if call.tracer else next((index for index, row in enumerate(rows) if _is_refused(row)), len(rows))
         updated, rows = starts[:done], rows[done:]
-    plans = [promote_lerp(Call(Tensor.lerp_ if in_place else Tensor.lerp, row, {})) for row in rows]
+    plans = [_promote_lerp(Call(Tensor.lerp_ if in_place else Tensor.lerp, row, {})) for row in rows]
     if not any(plans) or (in_place and not call.tracer and plans[0] is None):
         return None
     mended = [_mended(row, plan) for row, plan in zip(rows, plans)]
@@ -62,7 +79,7 @@ def promote_each_lerp(call: Call) -> Plan | None:
 
 
 def _mended(row: tuple[Any, ...], plan: Plan | None) -> list[Any]:
-    steps = plan.mend if plan and plan.mend else {}
+    steps = plan.replayed_casts if plan and plan.replayed_casts else {}
     return [steps[place](value) if place in steps else value for place, value in enumerate(row)]
 
 

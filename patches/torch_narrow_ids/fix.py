@@ -2,38 +2,67 @@
 
 from __future__ import annotations
 
+from types import ModuleType
+
 import torch
 
-from dtype_autofix.core.events import Repair
-from dtype_autofix.intercept.calls import Call, Plan
-from dtype_autofix.numerics import casting
+from dtype_autofix.authoring import Call, Change, Plan, Repair, casting, on_refusal, spellings, tensors_in
 
 from . import generation
 
 _IDS = ("indices", "index", "offsets")
 _IGNORED_LABEL = -100
+_INDEXERS = "gather index_select scatter scatter_add scatter_reduce index_add index_copy index_fill"
+_JOINS = dict.fromkeys(["cat", "concat", "concatenate", "stack", "hstack", "vstack"], "tensors")
 
 
-def widen(call: Call, names: tuple[str, ...] = _IDS) -> Plan | None:
+def changes(module: ModuleType) -> list[Change]:
+    if module is not torch:
+        return generation.changes(module)
+    look_ups = {
+        **dict.fromkeys(["embedding", "embedding_renorm_"], "weight indices"),
+        "nn.functional.one_hot": "indices",
+        **spellings(torch, _INDEXERS, "input dim index"),
+        **spellings(torch, "take_along_dim", "input indices"),
+    }
+    return [
+        on_refusal(torch, look_ups, _widen, skip_if_caught=True),
+        # Not its builtin: this function computes the offsets in the dtype of the ids, where they fail or wrap around.
+        on_refusal(torch.nn.functional, "embedding_bag", _widen_bags, skip_if_caught=True),
+        on_refusal(torch, {"_C._nn.pad": "input pad mode value"}, _widen_labels, skip_if_caught=True),
+        on_refusal(torch, _JOINS if generation.UNPROMOTED else {}, _widen_parts, skip_if_caught=True),
+    ]
+
+
+def _widen(call: Call, names: tuple[str, ...] = _IDS) -> Plan | None:
     if "one_hot" in call.function.__name__ and not call.args:
         names = ("input",)
     given = {name: ids.dtype for name in names if casting.is_plain(ids := call.get(name))}
     narrow = {name: dtype for name, dtype in given.items() if dtype in casting.IDS and dtype is not torch.int64}
-    if not call.tracer and not set(narrow.values()).isdisjoint(generation.UNPROMOTED):
-        generation.watch_joins()
     repairs = [Repair("ids", dtype, torch.int64) for dtype in dict.fromkeys(narrow.values())]
-    return Plan(repairs, mend=dict.fromkeys(narrow, torch.Tensor.long)) if narrow else None
+    return Plan(repairs, replayed_casts=dict.fromkeys(narrow, torch.Tensor.long)) if narrow else None
 
 
-def widen_bags(call: Call) -> Plan | None:
-    return widen(call, ("input", "offsets"))
+def _widen_bags(call: Call) -> Plan | None:
+    return _widen(call, ("input", "offsets"))
 
 
-def widen_labels(call: Call) -> Plan | None:
+def _widen_labels(call: Call) -> Plan | None:
     """A language model pads its labels with -100, which an unsigned dtype cannot hold."""
     labels = call.get("input")
     if not casting.is_plain(labels) or labels.dtype.is_signed or call.get("value") != _IGNORED_LABEL:
         return None
-    plan = widen(call, ("input",))
-    # Not as `mend`, which would be used again for another value.
-    return plan and Plan(plan.repairs, call=call.replace(input=labels.long()))
+    return _widen(call, ("input",))
+
+
+def _widen_parts(call: Call) -> Plan | None:
+    parts = list(tensors_in(call.get("tensors")))
+    dtypes = {part.dtype for part in parts}
+    if torch.int64 not in dtypes or not dtypes <= set(casting.IDS) or not all(map(casting.is_plain, parts)):
+        return None
+    repairs = [Repair("ids", dtype, torch.int64) for dtype in generation.UNPROMOTED if dtype in dtypes]
+    return (
+        Plan(repairs, replayed_casts={"tensors": lambda tensors: [each.long() for each in tensors]})
+        if repairs
+        else None
+    )

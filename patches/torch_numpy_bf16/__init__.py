@@ -1,23 +1,10 @@
-from types import ModuleType
-
-from dtype_autofix.core.engine import Change
-from dtype_autofix.core.registry import Advice, Patch, Releases
-from dtype_autofix.intercept.late import deferred
-from dtype_autofix.intercept.rules import on_refusal
-
-_FIX = f"{__name__}.fix"
-
-
-def _changes(torch: ModuleType) -> list[Change]:
-    return [*on_refusal(torch, {"Tensor.numpy": "self"}, deferred(_FIX, "as_float32"), spares_fallbacks=True)]
-
+from dtype_autofix.authoring import Advice, Patch
 
 PATCH = Patch(
     summary="Hands NumPy a read-only float32 copy of a bfloat16 tensor.",
-    affected={"torch": Releases("2.0")},
+    affected={"torch": ">=2.0"},
     tested={"torch": "2.16.0"},
     targets=("torch",),
-    changes=_changes,
     fails_with="unsupported ScalarType BFloat16",
     advice=Advice(
         __name__,

@@ -2,17 +2,33 @@
 
 from __future__ import annotations
 
+from types import ModuleType
 from typing import Any
 
 import torch
 
-from dtype_autofix.core.events import Repair
-from dtype_autofix.intercept.calls import Call, Plan
-from dtype_autofix.numerics import attention, casting
+from dtype_autofix.authoring import Call, Change, Plan, Repair, attention, before, casting, on_refusal
 
 from . import hidden_rows, kernels, masks
 
 _WITHOUT_CUDNN = "upgrade to cuDNN 9.26, or call torch.backends.cuda.enable_cudnn_sdp(False)."
+
+
+def changes(module: ModuleType) -> list[Change]:
+    return [
+        on_refusal(torch, attention.TABLE, _mend_refused_mask, will_refuse=_will_be_refused),
+        before(torch, attention.TABLE, _mend_misread_mask, when=_may_be_misread),
+    ]
+
+
+def _may_be_misread(
+    query: Any = None, key: Any = None, value: Any = None, attn_mask: Any = None, *_: Any, **__: Any
+) -> bool:
+    if not (isinstance(attn_mask, torch.Tensor) and isinstance(query, torch.Tensor)):
+        return False
+    if attn_mask.dtype is torch.float32 and query.dtype is not torch.float32:
+        return query.is_cuda or query.dtype is torch.float64
+    return query.is_cuda and query.requires_grad
 
 
 def _dtypes(call: Call) -> tuple[Any, Any]:
@@ -23,7 +39,7 @@ def _dtypes(call: Call) -> tuple[Any, Any]:
     return (None, None) if others else (dtype, attention.seen_by_kernel(call.get("attn_mask")))
 
 
-def mend_refused_mask(call: Call) -> Plan | None:
+def _mend_refused_mask(call: Call) -> Plan | None:
     dtype, mask_dtype = _dtypes(call)
     if mask_dtype is dtype or mask_dtype not in (*casting.INTEGERS, *casting.FLOATS):
         return None
@@ -32,11 +48,11 @@ def mend_refused_mask(call: Call) -> Plan | None:
     return _cast_mask(call, dtype)
 
 
-def will_be_refused(call: Call) -> bool:
+def _will_be_refused(call: Call) -> bool:
     return call.get("attn_mask") is not None and attention.runs_torchs_kernel(call)
 
 
-def mend_misread_mask(call: Call) -> Plan | None:
+def _mend_misread_mask(call: Call) -> Plan | None:
     dtype, mask_dtype = _dtypes(call)
     if mask_dtype is torch.float32 and dtype is not torch.float32:
         is_misread = kernels.misreads_float32(call, dtype) and attention.runs_torchs_kernel(call)
@@ -54,7 +70,7 @@ def _cast_mask(call: Call, dtype: torch.dtype) -> Plan:
     mask = call.get("attn_mask")
     convert, repair = (masks.for_floats if mask.is_floating_point() else masks.for_integers)(mask, dtype)
     if not hidden_rows.has_the_faulty_kernel(mask.device) and not (mask.is_cuda and mask.dtype is torch.float32):
-        return Plan([repair], mend={"attn_mask": convert})
+        return Plan([repair], replayed_casts={"attn_mask": convert})
     # On a GPU, what has to be done depends on the kernel and the length, so each call is looked at afresh.
     mended = convert(mask)
     if hidden_rows.are_fatal(call.replace(attn_mask=mended), dtype):

@@ -7,11 +7,9 @@ import math
 import torch
 from torch import Tensor
 
-from dtype_autofix.core import gates
-from dtype_autofix.intercept.calls import Call
-from dtype_autofix.numerics import values
+from dtype_autofix.authoring import Call, has_release, values
 
-from . import BOOL_ROWS_ON_CUDNN, PATCH, kernels
+from . import BOOL_ROWS_ON_CUDNN, kernels
 
 _FIXED_IN_CUDNN = 92600
 _FLOAT16_MIN = -65504.0
@@ -22,7 +20,7 @@ def are_fatal(call: Call, dtype: torch.dtype) -> bool:
     query = call.get("query")
     if not (query.requires_grad and torch.is_grad_enabled() and has_the_faulty_kernel(query.device)):
         return False
-    if call.get("attn_mask").dtype is torch.bool and not gates.part_applies(PATCH, BOOL_ROWS_ON_CUDNN):
+    if call.get("attn_mask").dtype is torch.bool and not has_release("torch", BOOL_ROWS_ON_CUDNN):
         return False
     length = call.get("key").size(-2)
     # Looking at a symbolic length adds a guard to the graph, so that waits until cuDNN is known to be in use.

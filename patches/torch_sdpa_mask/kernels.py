@@ -4,12 +4,9 @@ from __future__ import annotations
 
 import torch
 
-from dtype_autofix.core import gates
-from dtype_autofix.intercept import tracing
-from dtype_autofix.intercept.calls import Call
-from dtype_autofix.numerics import attention
+from dtype_autofix.authoring import Call, attention, has_release
 
-from . import FLOAT32_ON_CUDNN, PATCH
+from . import FLOAT32_ON_CUDNN
 
 _NAMES = {0: "MATH", 1: "FLASH_ATTENTION", 2: "EFFICIENT_ATTENTION", 3: "CUDNN_ATTENTION"}
 _FLOAT32_LANES = {"AVX512": 16, "AVX2": 8}
@@ -18,7 +15,8 @@ _FLOAT32_LANES = {"AVX512": 16, "AVX2": 8}
 def chosen(call: Call, dtype: torch.dtype) -> str | None:
     """The kernel that torch will pick for this call, once autocast has made its operands `dtype`."""
     device = call.get("query").device.type
-    if device not in ("cpu", "cuda"):
+    # A fake tensor can be on a GPU that is not there, and asking that GPU's kernel would crash the process.
+    if device != "cpu" and not (device == "cuda" and torch.cuda.is_available()):
         return None
     odd = [name for name in attention.OPERANDS if call.get(name).dtype is not dtype]
     asked = call.replace(**{name: call.get(name).to(dtype) for name in odd})
@@ -28,7 +26,7 @@ def chosen(call: Call, dtype: torch.dtype) -> str | None:
 
 
 def refuses_float32(call: Call, dtype: torch.dtype) -> bool:
-    if tracing.RELEASE < (2, 4):
+    if has_release("torch", "<2.4"):
         return True
     query = call.get("query")
     return chosen(call, dtype) == "EFFICIENT_ATTENTION" if call.tracer else not query.is_cpu
@@ -36,10 +34,10 @@ def refuses_float32(call: Call, dtype: torch.dtype) -> bool:
 
 def misreads_float32(call: Call, dtype: torch.dtype) -> bool:
     """Whether a float32 mask gives wrong numbers, and no error, with operands of another dtype."""
-    if tracing.RELEASE < (2, 4):
+    if has_release("torch", "<2.4"):
         return False
     if dtype is not torch.float64:
-        return gates.part_applies(PATCH, FLOAT32_ON_CUDNN) and chosen(call, dtype) == "CUDNN_ATTENTION"
+        return has_release("torch", FLOAT32_ON_CUDNN) and chosen(call, dtype) == "CUDNN_ATTENTION"
     # Only the vectorized part of a row is misread, so a row that is shorter than one vector is right.
     length, lanes = call.get("key").size(-2), _FLOAT32_LANES.get(torch.backends.cpu.get_cpu_capability(), 4)
     return not (isinstance(length, int) and length < lanes) and chosen(call, dtype) == "FLASH_ATTENTION"

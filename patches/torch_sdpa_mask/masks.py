@@ -9,10 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dtype_autofix.core.events import Repair
-from dtype_autofix.intercept import tracing
-from dtype_autofix.intercept.calls import Decline, Function
-from dtype_autofix.numerics import casting, values
+from dtype_autofix.authoring import Decline, Function, Repair, casting, has_release, values
 
 _SUBJECT = "the attention mask"
 _DOUBTFUL = (
@@ -25,7 +22,13 @@ _bounds, _highest = values.LastVerdict(), values.LastVerdict()
 def for_integers(mask: Tensor, dtype: torch.dtype) -> tuple[Function, Repair]:
     reading = _reading_of(mask, dtype)
     lossy, cast = reading not in ("ones", "additive"), ".bool()" if reading == "ones" else ""
-    return functools.partial(_from_integers, reading, dtype), Repair(_SUBJECT, mask.dtype, dtype, lossy, cast=cast)
+    used = torch.bool if _becomes_bool(reading, mask) else dtype
+    return functools.partial(_from_integers, reading, dtype), Repair(_SUBJECT, mask.dtype, used, lossy, cast=cast)
+
+
+def _becomes_bool(reading: str | None, mask: Tensor) -> bool:
+    """The CPU's kernels write False as -inf."""
+    return reading == "ones" and mask.is_cpu and _infinity_is_safe(mask)
 
 
 def _reading_of(mask: Tensor, dtype: torch.dtype) -> str | None:
@@ -51,9 +54,9 @@ def _is_additive(lowest: Any, highest: Any) -> Any:
 
 
 def _from_integers(reading: str | None, dtype: torch.dtype, mask: Tensor) -> Tensor:
-    if _reading_of(mask, dtype) != reading:  # The plan was made for an earlier mask.
+    if _reading_of(mask, dtype) != reading:  # A replay may be given another kind of mask.
         raise Decline(_DOUBTFUL)
-    if reading == "ones" and mask.is_cpu and _infinity_is_safe(mask):  # The CPU's kernels write False as -inf.
+    if _becomes_bool(reading, mask):
         return mask.bool()
     if reading is not None:
         return _hiding_zeros(mask, dtype) if reading == "ones" else _saturated(mask, dtype)
@@ -87,4 +90,4 @@ def _hiding_zeros(mask: Tensor, dtype: torch.dtype) -> Tensor:
 
 def _infinity_is_safe(mask: Tensor) -> bool:
     """Old releases make NaN of a row that is all -inf."""
-    return tracing.RELEASE >= (2, 5) and mask.device.type in ("cpu", "cuda")
+    return has_release("torch", ">=2.5") and mask.device.type in ("cpu", "cuda")

@@ -1,25 +1,10 @@
-from types import ModuleType
-
-from dtype_autofix.core.engine import Change
-from dtype_autofix.core.registry import Advice, Patch, Releases
-from dtype_autofix.intercept.late import deferred
-from dtype_autofix.intercept.rules import on_refusal
-
-_FIX = f"{__name__}.fix"
-_TABLE = {"nn.functional.scaled_dot_product_attention": "query key value attn_mask"}
-
-
-def _changes(torch: ModuleType) -> list[Change]:
-    will_refuse = deferred("dtype_autofix.numerics.attention", "runs_torchs_kernel")
-    return [*on_refusal(torch, _TABLE, deferred(_FIX, "mend_operands"), will_refuse)]
-
+from dtype_autofix.authoring import Advice, Patch
 
 PATCH = Patch(
     summary="Gives attention's query, key and value one dtype.",
-    affected={"torch": Releases("2.0")},
+    affected={"torch": ">=2.0"},
     tested={"torch": "2.16.0"},
     targets=("torch",),
-    changes=_changes,
     fails_with="query, key, and value to have the same dtype",
     advice=Advice(
         __name__,

@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
-from dtype_autofix.core.events import Repair
-from dtype_autofix.intercept.calls import Call, Decline, Plan
-from dtype_autofix.numerics import attention, casting
+from types import ModuleType
+
+import torch
+
+from dtype_autofix.authoring import Call, Change, Decline, Plan, Repair, attention, casting, on_refusal
 
 
-def mend_operands(call: Call) -> Plan | None:
+def changes(module: ModuleType) -> list[Change]:
+    return [on_refusal(torch, attention.TABLE, _mend_operands, will_refuse=attention.runs_torchs_kernel)]
+
+
+def _mend_operands(call: Call) -> Plan | None:
     if not attention.is_plain_call(call):
         return None
     operands = {name: call.get(name) for name in attention.OPERANDS}
@@ -17,5 +23,5 @@ def mend_operands(call: Call) -> Plan | None:
     if seen.issuperset(casting.HALVES):
         raise Decline("float16 meets bfloat16, and neither can hold the other's values.")
     narrowest, *_, widest = (dtype for dtype in casting.FLOATS if dtype in seen)
-    mend = {name: casting.to(narrowest) for name, operand in operands.items() if operand.dtype is not narrowest}
-    return Plan([Repair("query, key and value", widest, narrowest, True)], mend=mend)
+    casts = {name: casting.to(narrowest) for name, operand in operands.items() if operand.dtype is not narrowest}
+    return Plan([Repair("query, key and value", widest, narrowest, True)], replayed_casts=casts)

@@ -1,29 +1,10 @@
-from collections.abc import Iterable
-from types import ModuleType
-
-from dtype_autofix.core import gates
-from dtype_autofix.core.engine import Change
-from dtype_autofix.core.registry import Advice, Patch, Releases
-
-
-def knows_dtype_keyword() -> bool:
-    return gates.in_range(gates.installed_version("transformers") or gates.UNKNOWN, Releases("4.56"))
-
-
-def _changes(module: ModuleType) -> Iterable[Change]:
-    if module.__name__ == "torch" and knows_dtype_keyword():
-        return ()
-    from . import fix
-
-    return fix.changes(module)
-
+from dtype_autofix.authoring import Advice, Patch
 
 PATCH = Patch(
     summary="Reads dtype names, and the dtype= keyword on older transformers.",
-    affected={"transformers": Releases("4.9")},
+    affected={"transformers": ">=4.9"},
     tested={"transformers": "5.27.1"},
     targets=("transformers.modeling_utils", "transformers.configuration_utils", "transformers.pipelines", "torch"),
-    changes=_changes,
     fails_with=r"torch\.dtype|torch\.bfloat16|is_floating_point",
     advice=Advice(
         __name__,

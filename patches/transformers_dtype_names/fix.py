@@ -11,37 +11,31 @@ from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
 
-from dtype_autofix.core import gates
-from dtype_autofix.core.engine import Change
-from dtype_autofix.core.events import Repair
-from dtype_autofix.core.registry import Releases
-from dtype_autofix.intercept.calls import Call, Plan
-from dtype_autofix.intercept.rules import before
+from dtype_autofix.authoring import Call, Change, Plan, Repair, before, has_release
 
-from . import knows_dtype_keyword, names_in_torch
+from . import names_in_torch
 
-_VERSION = gates.installed_version("transformers") or gates.UNKNOWN
-_KNOWS_DTYPE_KEYWORD = knows_dtype_keyword()
+_KNOWS_DTYPE_KEYWORD = has_release("transformers", ">=4.56")
 _KEYWORDS = ("dtype", "torch_dtype") if _KNOWS_DTYPE_KEYWORD else ("torch_dtype",)
 # The first release of each method that reads "bfloat16". None reads "torch.bfloat16".
-_READS_BARE_NAMES = {"from_pretrained": Releases("4.42"), "_from_config": Releases("4.49")}
+_READS_BARE_NAMES = {"from_pretrained": ">=4.42", "_from_config": ">=4.49"}
 
 
 def changes(module: ModuleType) -> Iterator[Change]:
     # Before the call, since one form raises nothing, and a load that fails leaves torch's default dtype changed.
     if module.__name__ == "transformers.modeling_utils":
         for method, releases in _READS_BARE_NAMES.items():
-            reads_bare_names = gates.in_range(_VERSION, releases)
-            yield from before(module.PreTrainedModel, method, functools.partial(_mend_builder, reads_bare_names))
+            reads_bare_names = has_release("transformers", releases)
+            yield before(module.PreTrainedModel, method, functools.partial(_mend_builder, reads_bare_names))
     elif module.__name__ == "transformers.configuration_utils":
         config = getattr(module, "PreTrainedConfig", None) or module.PretrainedConfig
-        yield from before(config, "from_dict", _mend_config_reader)
+        yield before(config, "from_dict", _mend_config_reader)
     elif _KNOWS_DTYPE_KEYWORD:
         return
     elif module.__name__ == "torch":
         yield from names_in_torch.changes(module)
     else:
-        yield from before(module, "pipeline", _mend_pipeline)
+        yield before(module, "pipeline", _mend_pipeline)
 
 
 def _mend_builder(reads_bare_names: bool, call: Call) -> Plan | None:

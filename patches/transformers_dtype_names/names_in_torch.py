@@ -9,16 +9,9 @@ import sys
 from types import ModuleType
 from typing import Any
 
-from dtype_autofix.core import engine
-from dtype_autofix.core.events import Repair
-from dtype_autofix.intercept.calls import Call, Plan
-from dtype_autofix.intercept.rules import on_refusal
+from dtype_autofix.authoring import Call, Change, Plan, Repair, has_release, on_refusal
 
-from . import PATCH
-
-# Libraries keep Tensor.to in tables of their own, so it has to be wrapped before they are imported.
 _CASTS = ("Tensor.to", "_C._nn._parse_to", "_C._set_default_dtype")
-# Most programs never read such a config, and these are called often, so they are wrapped only when one has been.
 _FACTORIES = (
     *("tensor", "as_tensor", "arange", "linspace", "eye", "empty", "zeros", "ones", "full", "rand", "randn"),
     *(f"{name}_like" for name in ("empty", "zeros", "ones", "full", "rand", "randn")),
@@ -27,23 +20,17 @@ _FACTORIES = (
 _names: set[str] = set()
 
 
-def changes(torch: ModuleType) -> list[engine.Change]:
-    return [*on_refusal(torch, dict.fromkeys(_CASTS, ""), _read_names, spares_fallbacks=True)]
+def changes(torch: ModuleType) -> list[Change]:
+    table = dict.fromkeys([*_CASTS, *_FACTORIES], "") if has_release("torch", ">=1.13") else {}
+    return [on_refusal(torch, table, _read_names, skip_if_caught=True)]
 
 
 def note_config(settings: dict[str, Any]) -> None:
     if isinstance(name := settings.get("dtype"), str):
-        if not _names:
-            engine.when_imported("torch", _wrap_factories)
         _names.add(name)
     for value in settings.values():
         if isinstance(value, dict):
             note_config(value)
-
-
-def _wrap_factories(torch: ModuleType) -> None:
-    for change in on_refusal(torch, dict.fromkeys(_FACTORIES, ""), _read_names, spares_fallbacks=True):
-        change.apply(PATCH.id)
 
 
 def _read_names(call: Call) -> Plan | None:

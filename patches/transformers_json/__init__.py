@@ -1,8 +1,8 @@
-from dtype_autofix.core.registry import Advice, Patch, Releases
+from dtype_autofix.authoring import Advice, Patch
 
 PATCH = Patch(
     summary="Lets configs, tokenizers and Trainer save dtypes and NumPy values.",
-    affected={"transformers": Releases("4.0")},
+    affected={"transformers": ">=4.0"},
     tested={"transformers": "5.27.1"},
     targets=(
         "transformers.configuration_utils",

@@ -12,11 +12,7 @@ import sys
 from types import ModuleType
 from typing import Any
 
-from dtype_autofix.core.engine import Change
-from dtype_autofix.core.events import Repair, dtype_name
-from dtype_autofix.intercept.calls import Call, Plan
-from dtype_autofix.intercept.rules import on_refusal
-from dtype_autofix.intercept.views import View
+from dtype_autofix.authoring import Call, Change, Plan, Repair, View, dtype_name, on_refusal
 
 
 def changes(module: ModuleType) -> list[Change]:
@@ -24,15 +20,15 @@ def changes(module: ModuleType) -> list[Change]:
         return []
     view = View(module, "json", "dumps", "dump")
     return [
-        *on_refusal(view, {"dumps": "obj"}, _mend_values),
-        *on_refusal(view, {"dump": "obj fp"}, _write_the_rest),
+        on_refusal(view, {"dumps": "obj"}, _mend_values),
+        on_refusal(view, {"dump": "obj fp"}, _write_the_rest),
         view,
     ]
 
 
 def _mend_values(call: Call) -> Plan | None:
     found: dict[str, str] = {}
-    plain = _plain(call.get("obj"), found) if isinstance(call.outcome, TypeError) else None
+    plain = _plain(call.get("obj"), found) if isinstance(call.error, TypeError) else None
     repairs = [Repair("a value that JSON has no form for", kind, used) for kind, used in found.items()]
     return Plan(repairs, call=call.replace(obj=plain)) if found else None
 

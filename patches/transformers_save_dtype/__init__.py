@@ -1,8 +1,8 @@
-from dtype_autofix.core.registry import Advice, Patch, Releases
+from dtype_autofix.authoring import Advice, Patch
 
 PATCH = Patch(
     summary="Keeps the config's dtype a torch.dtype after save_pretrained.",
-    affected={"transformers": Releases("4.9")},
+    affected={"transformers": ">=4.9"},
     tested={"transformers": "5.27.1"},
     targets=("transformers.modeling_utils",),
     fails_with=r"zeros\(\)",

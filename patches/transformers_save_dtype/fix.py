@@ -10,23 +10,18 @@ import copy
 import functools
 import inspect
 import re
-import sys
-from types import FrameType, ModuleType
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
+import wrapt
 
-from dtype_autofix.core import gates
-from dtype_autofix.core.engine import Change
-from dtype_autofix.core.events import Repair
-from dtype_autofix.core.registry import Releases
-from dtype_autofix.intercept import dynamo, guard
-from dtype_autofix.intercept.calls import Call, Function, Plan
-from dtype_autofix.intercept.rules import before
+from dtype_autofix.authoring import Call, Change, Function, Plan, Repair, announce, before, dynamo, has_release, stack
 
 from . import PATCH
 
-_LOADER_READS_TEXT = gates.in_range(gates.installed_version("transformers") or gates.UNKNOWN, Releases("5"))
+_LOADER_READS_TEXT = has_release("transformers", ">=5")
+_HANDS_THE_READ_ON = ("__getattribute__", "torch_dtype")
 _WALKS_OVER_ATTRIBUTES = re.compile(r".*\.configuration_utils|(huggingface_hub\.)?dataclasses|copy|inspect|pprint")
 
 
@@ -43,8 +38,8 @@ _meanings: list[tuple[str, _Meaning]] = []
 
 def changes(module: ModuleType) -> list[Change]:
     return [
-        *before(module, "PreTrainedModel.save_pretrained", functools.partial(_watch_save, module.unwrap_model)),
-        *before(module, "PreTrainedModel.from_pretrained", _show_what_was_saved, when=lambda *_, **__: _meanings),
+        before(module, "PreTrainedModel.save_pretrained", functools.partial(_watch_save, module.unwrap_model)),
+        before(module, "PreTrainedModel.from_pretrained", _show_what_was_saved, when=lambda *_, **__: _meanings),
     ]
 
 
@@ -65,7 +60,7 @@ def _remember(config: Any, name: str, earlier: Any) -> None:
         return
     vars(config)[name] = _text_that_means(text, meaning)
     if not isinstance(inspect.getattr_static(type(config), name, None), property):
-        setattr(type(config), name, _attribute(name))
+        wrapt.apply_patch(type(config), name, _attribute(name))
 
 
 def _text_that_means(text: str, meaning: _Meaning) -> str:
@@ -120,16 +115,15 @@ def _attribute(name: str) -> property:
 
 @dynamo.runs_when_traced
 def _announce(dtype: torch.dtype) -> bool:
-    guard.announce(PATCH.id, Repair("the config's dtype, which save_pretrained made text", "str", dtype))
+    announce(PATCH.id, Repair("the config's dtype, which save_pretrained made text", "str", dtype))
     return True
 
 
 @dynamo.runs_when_traced
 def _read_by_the_config_itself() -> bool:
     """A config is walked over to be validated, printed, compared, copied or saved. The text is right for that."""
-    frame: FrameType | None = sys._getframe(2)
-    while frame is not None and frame.f_code.co_name in ("__getattribute__", "torch_dtype"):
-        frame = frame.f_back
+    readers = (each for each in stack.frames_outside() if each.f_code.co_name not in _HANDS_THE_READ_ON)
+    frame = next(readers, None)
     if frame is None or frame.f_code.co_name in ("__eq__", "__ne__", "__hash__", "__repr__"):
         return frame is not None
-    return bool(_WALKS_OVER_ATTRIBUTES.fullmatch(str(frame.f_globals.get("__name__"))))
+    return bool(_WALKS_OVER_ATTRIBUTES.fullmatch(stack.module_name(frame)))

@@ -21,17 +21,18 @@ def library_imported(module: ModuleType | None, watched: set[str]) -> None:
         return
     engine.watch_through(watched)
     if _first_call.acquire(blocking=False):
-        events.trouble_subscribers.append(notices.warn)
+        events.warning_subscribers.append(notices.warn)
         events.fault_subscribers.extend([counts.add, notices.announce])
         if settings.log_folder:
             from dtype_autofix.output import log
 
             events.fault_subscribers.append(log.add)
         for problem in registry.problems():
-            events.trouble(problem)
+            events.internal_warning(problem)
         crashes.watch()
         if settings.findings_file:
             engine.when_imported("torch", _start_diagnose)
+        engine.when_imported("torch", _register_wrappers)  # Last, since diagnose wraps builtins too.
     engine.modules_imported(module)
 
 
@@ -39,6 +40,15 @@ def _start_diagnose(torch: ModuleType) -> None:
     from dtype_autofix.diagnose import start
 
     start.watch_this_process()
+
+
+def _register_wrappers(torch: ModuleType) -> None:
+    from dtype_autofix.compilers import graphs, originals, tables, torchscript, tracer_starts  # They need torch.
+
+    if originals.by_wrapper():
+        tracer_starts.watch()
+        for compiler in tables, torchscript, graphs:
+            compiler.register_wrappers()
 
 
 def status(is_installed: bool) -> Status:

@@ -7,20 +7,18 @@ import dtype_autofix
 from helpers import run_code
 
 PATCH = """
-from dtype_autofix.core.registry import Advice, Patch, Releases
+from dtype_autofix.authoring import Advice, Patch
 
 PATCH = Patch(
-    "Doubles.", {"toy": Releases("1.0", before="2")}, {"toy": "1.5"}, ("toy.first", "toy.second"), "wrong",
+    "Doubles.", {"toy": ">=1.0,<2"}, {"toy": "1.5"}, ("toy.first", "toy.second"), "wrong",
     Advice(__name__, (), "it is halved.", "double it.", "never."),
 )
 """
 FIX = """
-from dtype_autofix.core.events import Repair
-from dtype_autofix.intercept.calls import Plan
-from dtype_autofix.intercept.rules import after
+from dtype_autofix.authoring import Plan, Repair, after
 
 def changes(module):
-    return after(module, "answer", double)
+    return [after(module, "answer", double)]
 
 def double(call):
     return Plan([Repair("the answer", "half", "whole")], finish=lambda answer: answer * 2)

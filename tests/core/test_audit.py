@@ -69,12 +69,11 @@ def test_a_log_in_format_2_opens_whole():
 
 def test_a_warning_reaches_the_log_the_report_and_the_status(sandbox, tmp_path):
     fix = """
-        from dtype_autofix.core.events import Concern
-        from dtype_autofix.intercept import guard, rules
+        from dtype_autofix.authoring import Concern, after, warn_of
 
         def changes(module):
             concern = Concern("warning", "the answer", "half", "it is halved.")
-            return rules.after(module, "answer", lambda call: guard.warn_of("toy_halved", concern))
+            return [after(module, "answer", lambda call: warn_of("toy_halved", concern))]
     """
     sandbox.add_patch("toy_halved", fix)
     code = REPEAT.format(1) + "import dtype_autofix; print(dtype_autofix.status()['patches']['toy_halved']['fired'])"

@@ -40,7 +40,7 @@ def test_list_says_why(sandbox):
 @pytest.mark.parametrize(("version", "state"), [("1.0", "active"), ("1.2", "active"), ("1.4", "unaffected")])
 def test_a_patch_is_unaffected_where_none_of_its_parts_applies(sandbox, version, state):
     path = sandbox.folder / "dtype_autofix/patches/toy_halved/__init__.py"
-    parts = 'parts={"a": {"toy": Releases(before="1.2")}, "b": {"toy": Releases(before="1.4")}}'
+    parts = 'parts={"a": {"toy": "<1.2"}, "b": {"toy": "<1.4"}}'
     path.write_text(path.read_text().replace('"never."),', f'"never."), {parts}'))
     sandbox.release(version)
     assert listed(sandbox)["toy_halved"]["state"] == state

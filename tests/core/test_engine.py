@@ -135,6 +135,51 @@ def test_patches_share_one_wrapper_and_a_skipped_one_leaves_it_to_the_other(sand
     assert passes(sandbox.run(code)).stderr.count("toy_twice is skipped") == 1
 
 
+def test_a_skipped_patch_leaves_another_librarys_later_wrapper_in_place(sandbox):
+    sandbox.write("toy/second.py", "def renamed(): pass")
+    code = """
+        import functools, toy.first as t
+        ours = t.answer
+        t.answer = theirs = functools.wraps(ours)(lambda: ours() + 1)
+        assert t.answer() == 43
+        import toy.second
+        assert t.answer is theirs and t.answer() == 22
+    """
+    assert passes(sandbox.run(code)).stderr.count("toy_halved is skipped") == 1
+
+
+PATCH_FOR_A_REFUSAL = """
+from dtype_autofix.authoring import Plan, Repair, on_refusal
+
+def changes(module):
+    commit = lambda: setattr(module, "is_repaired", True)
+    return [on_refusal(module, "answer", lambda call: Plan([Repair("the state", "half", "whole")], commit))]
+"""
+
+
+def test_running_out_of_memory_is_no_refusal(sandbox):
+    sandbox.add_patch("toy_halved", PATCH_FOR_A_REFUSAL)
+    library = """
+        class OutOfMemoryError(RuntimeError): pass
+        is_repaired = False
+        def answer():
+            if not is_repaired: raise {}("no room")
+            return 42
+    """
+    sandbox.write("toy/first.py", library.format("RuntimeError"))
+    assert sandbox.run(ASK).stdout == "42\n"
+    sandbox.write("toy/first.py", library.format("OutOfMemoryError"))
+    done = sandbox.run(ASK)
+    assert done.stderr.endswith("OutOfMemoryError: no room\n") and "dtype-autofix:" not in done.stderr
+
+
+def test_a_change_of_state_is_announced_even_if_the_call_then_fails(sandbox):
+    sandbox.add_patch("toy_halved", PATCH_FOR_A_REFUSAL)
+    sandbox.write("toy/first.py", "def answer(): raise RuntimeError('still refused')")
+    done = sandbox.run(ASK)
+    assert "repaired the state" in done.stderr and done.stderr.endswith("RuntimeError: still refused\n")
+
+
 @pytest.mark.parametrize("metadata", [b"", b"Name: toy\n", b"\xff\xfe\x00", None])
 def test_a_broken_dist_info_folder_breaks_no_import(sandbox, metadata):
     path = sandbox.folder / "toy.dist-info/METADATA"

@@ -23,8 +23,8 @@ CUDNN = "CUDNN_ATTENTION"
 @pytest.fixture
 def handed(monkeypatch):
     """Calls attention, and returns the mask that its kernel got."""
-    masks, table = [], {"nn.functional.scaled_dot_product_attention": "query key value attn_mask"}
-    (spy,) = rules.before(torch, table, lambda call: masks.append(call.get("attn_mask")))
+    masks = []
+    spy = rules.before(torch, attention.TABLE, lambda call: masks.append(call.get("attn_mask")))
 
     def hand(mask, dtype=torch.bfloat16, kernel=CUDNN, release="2.11", is_faulty=True):
         qkv = operands(dtype, len(mask))
@@ -35,12 +35,14 @@ def handed(monkeypatch):
             stand_in.setattr(kernels, "chosen", lambda call, dtype: kernel)
             stand_in.setattr(hidden_rows, "has_the_faulty_kernel", lambda device: is_faulty)
             stand_in.setattr(gates, "installed_version", lambda library: release)
+            gates.has_release.cache_clear()
             attend(*qkv, mask)
         return masks[-1]
 
     spy.apply("~ after every patch")
     yield hand
-    spy.undo()
+    spy.undo("~ after every patch")
+    gates.has_release.cache_clear()
 
 
 def test_a_bool_mask_with_hidden_rows_is_written_with_infinity(handed, notices):

@@ -12,7 +12,7 @@ import re
 import pytest
 
 from dtype_autofix.core import events, registry
-from dtype_autofix.intercept import calls, dispatch, targets
+from dtype_autofix.intercept import calls, rules, targets
 from helpers import has, passes, run_code, run_program
 
 
@@ -40,6 +40,21 @@ def test_builtins_are_pickled_scripted_compiled_and_overridden_as_without_the_pa
     assert {use: (result, ours[use]) for use, result in worked.items() if ours[use] != result} == {}
     assert all(use in worked for use in stock if use.endswith(("eager", "copy", ": mode")))
     assert "dtype-autofix:" not in on.stderr
+
+
+def test_no_row_of_a_table_is_misspelt(wrapped):
+    """At run time a row that the release lacks is passed over, so each such row has to be known here."""
+    lacking_on = {"rms_norm": "<2.4"}
+    assert rules.absent_targets == {path for path, releases in lacking_on.items() if has("torch", releases)}
+
+
+@pytest.mark.parametrize("row", ["lrep", "linalg.sovle"])
+def test_a_misspelt_row_is_noticed(row, monkeypatch):
+    import torch
+
+    monkeypatch.setattr(rules, "absent_targets", set())
+    rules.on_refusal(torch, rules.spellings(torch, f"lerp {row}"), print)
+    assert rules.absent_targets == {row}
 
 
 def test_a_wrapper_has_its_targets_name_and_a_file_that_exists(wrapped):
@@ -80,24 +95,24 @@ def test_a_wrapped_function_is_pickled_by_its_name(wrapped):
     assert functions
 
 
-@pytest.mark.parametrize("stage", [dispatch.BEFORE, dispatch.ON_REFUSAL])
+@pytest.mark.parametrize("stage", [calls.BEFORE, calls.ON_REFUSAL])
 def test_a_rule_that_raises_leaves_the_calls_own_error_and_warns_once(wrapped, stage, notices, monkeypatch):
-    monkeypatch.setattr(events, "_troubles_told", set())
+    monkeypatch.setattr(events, "_warnings_given", set())
     asked = set()
     for target in wrapped:
-        rules, arguments = target.rules, {"no such argument": 1}
+        own_rules, arguments = target.rules, {"no such argument": 1}
         try:
             target.original(**arguments)
         except Exception as error:
             stock = error
         else:  # It takes anything.
             continue
-        target.set_rules([calls.Rule("the broken patch", stage, (), lambda call: asked.add(call.function) / 0)])
+        target.set_rules([calls.Rule(stage, lambda call: asked.add(call.function) / 0, patch="the broken patch")])
         try:
             with pytest.raises(type(stock)) as ours:
                 target.wrapper(**arguments)
         finally:
-            target.set_rules(list(rules))
+            target.set_rules(own_rules)
         assert target.original in asked
         assert str(ours.value) == str(stock) and ours.value.__context__ is None
     assert len(asked) > 30 and len(notices) == 1 and "the broken patch failed" in notices[0]

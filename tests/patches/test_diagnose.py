@@ -91,3 +91,15 @@ def test_modes_and_subclasses_see_the_calls_that_they_see_without_it():
     assert "Tensor meta" in stock and "tensor True ()" in stock
     for start in run, diagnose:
         assert passes(start(PROGRAMS / "overriding.py")).stdout == stock
+
+
+def test_a_librarys_round_trip_through_float32_is_not_the_origin_of_a_dtype(tmp_path):
+    (library := tmp_path / "site-packages").mkdir()
+    (library / "norms.py").write_text("def normalize(x):\n    return (x.float() / 2).to(x.dtype)")
+    (script := tmp_path / "train.py").write_text("""import norms, torch
+x = torch.ones(2).bfloat16()
+x = norms.normalize(x)
+torch.nn.Linear(2, 2)(x)
+""")
+    said = passes(diagnose(script, PYTHONPATH=library)).stderr.partition("diagnose has ")[0]
+    assert findings_in(said) == [("dtype_origin", 2)]

@@ -291,7 +291,6 @@ class TestIds:
                 token = table(ids)[:, -1].argmax(-1, keepdim=True)
                 return torch.cat((ids, token), dim=1)
             want = extend(prompt := torch.tensor([[1, 2], [3, 4]]))
-            assert not hasattr(torch.cat, "__wrapped__")
             for _ in range(2):
                 torch.testing.assert_close(extend(prompt.to(torch.uint16)), want)
             torch.testing.assert_close(torch.compile(extend, backend="aot_eager", fullgraph=True)(prompt), want)

@@ -14,7 +14,7 @@ if has("torch", "<2.4"):
     MAY_RAISE |= {"export", "strict export", "export of a layer", "partly compiled", "partly compiled autocast"}
     MAY_RAISE |= {"compile dynamic", "compile parametrized", "compile subclass"}
 if has("torch", ">=2.16"):  # It has no TorchScript.
-    MAY_RAISE |= {"script", "script kept functions", "script's code", "script transformer", "trace"}
+    MAY_RAISE |= {"script", "script kept functions", "script's code", "script transformer", "trace", "traced names"}
     MAY_RAISE |= {"bags", "recurrent", "multi-label"}
 
 

@@ -13,7 +13,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from helpers import compiled_graphs, needs, passes, run_code
+from helpers import compiled_graphs, has, needs, passes, run_code, run_program
 
 attend = F.scaled_dot_product_attention
 
@@ -191,6 +191,81 @@ def test_a_private_name_that_has_gone_costs_one_warning():
             assert torch.equal(got, torch.ops.aten.scaled_dot_product_attention(x, x, x, mask))
     """
     assert passes(run_code(code)).stderr.count("dtype-autofix:") == 1
+
+
+def test_no_call_keeps_the_programs_memory_alive(tmp_path):
+    assert "failed" not in run_program("freeing", DTYPE_AUTOFIX_LOG=tmp_path).stderr
+
+
+@needs("torch", ">=2.4")
+def test_attention_on_fake_tensors_of_a_gpu_that_may_not_be_there():
+    passes_quietly("""
+        import torch
+        with torch._subclasses.FakeTensorMode():
+            query = torch.empty(1, 2, 8, 16, device="cuda", dtype=torch.bfloat16)
+            bias = torch.empty(8, 8, device="cuda")
+            assert torch.nn.functional.scaled_dot_product_attention(query, query, query, bias).shape == query.shape
+    """)
+
+
+@pytest.mark.parametrize("base", [object, torch.Tensor])
+def test_a_tensor_like_that_has_a_builtin_as_an_attribute(base):
+    class Labelled(base):
+        product, linear = torch.matmul, F.linear
+
+        @classmethod
+        def __torch_function__(cls, func, types, args=(), kwargs=None):
+            return func, len(args)
+
+    instance, x = Labelled(), torch.ones(2, 2)
+    assert torch.matmul(instance, x) == instance.product(x, instance) == (torch.matmul, 2)
+    assert F.linear(instance, x, None) == instance.linear(x, instance, None) == (F.linear, 3)
+    assert torch.equal(instance.product(x, x), instance.linear(x, x, None))
+
+
+def test_a_list_that_has_a_builtin_as_an_attribute():
+    class Rows(list):
+        join = torch.cat
+
+    rows = Rows([torch.ones(1), torch.ones(2)])
+    assert len(torch.cat(rows)) == len(rows.join(rows)) == 3
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_an_optimizer_that_cannot_be_hashed(dtype):
+    class Comparable(torch.optim.Adagrad):
+        __hash__ = None
+
+    weight = torch.ones(2, dtype=dtype, requires_grad=True)
+    weight.grad, optimizer = torch.ones_like(weight), Comparable([weight], lr=0.5)
+    if dtype is not torch.float16 or has("torch", ">=2.3"):
+        optimizer.step()
+    optimizer.load_state_dict(optimizer.state_dict())
+    assert weight.dtype is dtype
+
+
+@needs("torch", ">=2.3")
+@pytest.mark.parametrize("through_hooks", [False, True])
+def test_an_optimizer_that_swaps_in_master_weights_of_its_own(through_hooks):
+    weight, master = torch.ones(2, dtype=torch.float16, requires_grad=True), torch.ones(2)
+
+    def swap_in(*_):
+        gradient, weight.grad, weight.data = weight.grad, None, master
+        weight.grad = gradient.float()
+
+    def swap_out(*_):
+        weight.grad, weight.data = None, master.half()
+
+    class WithMasters(torch.optim.AdamW):
+        def step(self):
+            swap_in(), super().step(), swap_out()
+
+    optimizer = (torch.optim.AdamW if through_hooks else WithMasters)([weight], lr=0.1)
+    if through_hooks:
+        optimizer.register_step_pre_hook(swap_in), optimizer.register_step_post_hook(swap_out)
+    weight.grad = torch.full_like(weight, 1e-4)
+    optimizer.step()
+    assert weight.dtype is torch.float16 and torch.allclose(master, torch.tensor(0.899), atol=1e-4)
 
 
 class TestProgramsThatCastForThemselves:

@@ -19,7 +19,6 @@ import torch._dynamo
 from more_samples import make_calls_that_torchs_samples_lack
 from observing import compiled, digest
 from torch.utils._pytree import tree_flatten, tree_map
-from transformers import LlamaConfig
 
 
 def run_torchs_samples():
@@ -40,7 +39,7 @@ def run_torchs_samples():
 
 
 def collect(file):
-    from dtype_autofix.intercept import builtins, calls, dispatch, targets
+    from dtype_autofix.intercept import calls, targets
 
     samples = {}
 
@@ -52,10 +51,10 @@ def collect(file):
         def keep(call):
             samples[path] = samples[path] or tree_map(detached, (call.args, call.kwargs))
 
-        target.set_rules([*target.rules, calls.Rule("the collector", dispatch.AFTER, (), keep)])
+        target.set_rules([*target.rules, calls.Rule(calls.AFTER, keep, patch="the collector")])
 
     for target in list(targets.by_wrapper.values()):
-        if isinstance(target, builtins.Builtin):
+        if target.is_an_operator:
             watch(target)
     make_calls_that_torchs_samples_lack()
     run_torchs_samples()
@@ -185,5 +184,4 @@ def use(file):
 
 
 warnings.simplefilter("ignore")
-LlamaConfig.from_dict({"dtype": "float32"})  # On an old transformers, this makes the package wrap torch's factories.
 {"collect": collect, "use": use}[sys.argv[1]](Path(sys.argv[2]))

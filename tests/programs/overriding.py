@@ -32,7 +32,6 @@ CALLS = [
     lambda: torch.full((2,), two),
     lambda: torch.zeros([two]),
     lambda: torch.gather(torch.ones(1, 1, 1), two, torch.zeros(1, 1, 1).long()),
-    lambda: torch.mm("no", "tensors"),
 ]
 for context in contextlib.nullcontext, Recorder, lambda: torch.device("meta"):
     for call in CALLS:

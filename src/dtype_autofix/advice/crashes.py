@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import atexit
 import functools
-import os
 import sys
 import threading
 import traceback
@@ -17,8 +16,8 @@ from types import ModuleType, TracebackType
 from typing import Any
 
 from dtype_autofix.core import engine
-from dtype_autofix.intercept import dispatch, targets
-from dtype_autofix.intercept.calls import Call, Function, Plan
+from dtype_autofix.intercept import targets
+from dtype_autofix.intercept.calls import AFTER, BEFORE, Call, Function, Plan
 from dtype_autofix.intercept.guard import guarded
 
 error_subscribers: list[Callable[[BaseException, dict[str, Any]], None]] = []
@@ -28,9 +27,7 @@ error_subscribers: list[Callable[[BaseException, dict[str, Any]], None]] = []
 def watch() -> None:
     engine.when_imported("IPython.core.interactiveshell", _watch_ipython)
     engine.when_imported("threading", _watch_threads)
-    _watch_if_a_worker()
-    if hasattr(os, "register_at_fork"):
-        os.register_at_fork(after_in_child=_watch_worker)
+    targets.add_internal_hook(traceback, "print_exc", BEFORE, _advise_if_it_ends_the_worker)
     if not (sys.flags.inspect or hasattr(sys, "ps1")):
         atexit.register(_advise_at_exit)
         return
@@ -44,7 +41,7 @@ def watch() -> None:
 
 
 def _watch_ipython(module: ModuleType) -> None:
-    targets.watch(module.InteractiveShell, "showtraceback", dispatch.BEFORE, _advise_afterwards)
+    targets.add_internal_hook(module.InteractiveShell, "showtraceback", BEFORE, _advise_afterwards)
 
 
 def _advise_afterwards(call: Call) -> Plan | None:
@@ -54,7 +51,7 @@ def _advise_afterwards(call: Call) -> Plan | None:
 
 def _watch_threads(module: ModuleType) -> None:
     """Each thread is given a function that prints its error. It is not on the stack while the thread runs."""
-    targets.watch(module, "_make_invoke_excepthook", dispatch.AFTER, lambda call: Plan(finish=_followed_by_advice))
+    targets.add_internal_hook(module, "_make_invoke_excepthook", AFTER, lambda call: Plan(finish=_followed_by_advice))
     for thread in threading.enumerate():  # One of these may be the thread that is importing torch.
         if type(invoke := vars(thread).get("_invoke_excepthook")) is not functools.partial and invoke:
             vars(thread)["_invoke_excepthook"] = _followed_by_advice(invoke)
@@ -71,19 +68,8 @@ def _print_and_advise(print_error: Function, thread: threading.Thread) -> None:
         _advise(error)
 
 
-def _watch_if_a_worker() -> None:
-    """A spawned worker imports the main module, and with it torch, before it knows of its parent."""
-    process = sys.modules.get("multiprocessing.process")
-    if process and (process.parent_process() or getattr(process.current_process(), "_inheriting", False)):
-        _watch_worker()
-
-
-def _watch_worker() -> None:
-    """multiprocessing catches a worker's error and prints it, so the error never reaches the exit."""
-    targets.watch(traceback, "print_exc", dispatch.BEFORE, _advise_if_it_ends_the_worker)
-
-
 def _advise_if_it_ends_the_worker(call: Call) -> Plan | None:
+    """multiprocessing catches a worker's error and prints it, so the error never reaches the exit."""
     trace = sys.exc_info()[2]
     return _advise_afterwards(call) if trace and trace.tb_frame.f_code.co_name == "_bootstrap" else None
 

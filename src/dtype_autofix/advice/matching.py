@@ -64,10 +64,10 @@ def _with_the_fitting_fix(advice: registry.Advice, text: str) -> registry.Advice
     return advice._replace(by_hand=fix) if fix else advice
 
 
-def _is_called_from(library: str, releases: registry.Releases, trace: str) -> bool:
+def _is_called_from(library: str, releases: str, trace: str) -> bool:
     # A pasted traceback may come from another machine, so a library that is absent here still counts.
-    version = gates.installed_version(library) or gates.UNKNOWN
-    return bool(re.search(rf"[/\\]{library}[/\\]", trace)) and gates.in_range(version, releases)
+    is_affected = gates.installed_version(library) is None or gates.has_release(library, releases)
+    return is_affected and bool(re.search(rf"[/\\]{library}[/\\]", trace))
 
 
 def by_keywords(text: str) -> list[registry.Advice]:

@@ -8,9 +8,10 @@ import sys
 from types import FrameType, TracebackType
 from typing import Any
 
-from dtype_autofix.core import callsites, source
+from dtype_autofix.source import expressions, stack
+from dtype_autofix.source.statements import Statement
 
-_DIAGNOSE_FOLDER = os.path.join(callsites.PACKAGE_FOLDER, "diagnose")
+_DIAGNOSE_FOLDER = os.path.join(stack.PACKAGE_FOLDER, "diagnose")
 _COMPILERS = ("torch._dynamo.", "torch._inductor.", "torch._functorch._aot_autograd.", "torch.export")
 _COMPILED = (
     "it was raised under torch.compile or torch.export, where only layers, losses, attention and products are sure to "
@@ -43,7 +44,7 @@ def _steps(error: BaseException) -> list[TracebackType]:
 
 def _of_a_wrapper(steps: list[TracebackType]) -> dict[str, Any]:
     for step in reversed(steps):
-        if not step.tb_frame.f_code.co_filename.startswith(callsites.PACKAGE_FOLDER):
+        if not step.tb_frame.f_code.co_filename.startswith(stack.PACKAGE_FOLDER):
             break
         if {"target", "args", "kwargs"} <= (values := step.tb_frame.f_locals).keys():
             names = max((rule.names for rule in values["target"].rules), key=len, default=())
@@ -55,8 +56,8 @@ def _of_a_wrapper(steps: list[TracebackType]) -> dict[str, Any]:
 def _of_the_statement(step: TracebackType) -> dict[str, Any]:
     """Only plain names are looked up, since anything more could run the program's code."""
     frame = step.tb_frame
-    expressions = source.running_expressions(frame, step.tb_lasti, step.tb_lineno)
-    names = [node.id for each in expressions for node in ast.walk(each) if isinstance(node, ast.Name)]
+    expression = expressions.running_in(Statement.of(frame)._replace(f_lineno=step.tb_lineno, f_lasti=step.tb_lasti))
+    names = [node.id for node in ast.walk(expression) if isinstance(node, ast.Name)] if expression else []
     return {name: frame.f_locals.get(name, frame.f_globals.get(name)) for name in names}
 
 
@@ -64,7 +65,7 @@ def why_out_of_reach(error: BaseException) -> str:
     """Empty if a patch can have seen the call."""
     if "TorchScript interpreter" in str(error):
         return _TORCHSCRIPT
-    frames = [(str(step.tb_frame.f_globals.get("__name__")), step.tb_frame) for step in _steps(error)]
+    frames = [(stack.module_name(step.tb_frame), step.tb_frame) for step in _steps(error)]
     if any(module.startswith(_COMPILERS) and not _turns_dynamo_off(frame) for module, frame in frames):
         return _COMPILED
     return _TORCH_OPS if frames and frames[-1][0] == "torch._ops" else ""

@@ -14,11 +14,13 @@ _BOX_DRAWING = r"[─-╿]"
 _MARKED_LINE = re.compile(r"^([^\n]{1,1000})\n([ ]{1,1000})([~^]{1,1000})[ \r]{0,9}$", re.MULTILINE)
 _HEADING = re.compile(r'File "([^"\n]{1,500})", line \d{1,9}, in \S{1,200}')
 _LIBRARY = re.compile(r"[/\\](torch|torchvision|transformers|adapters|deepspeed|dtype_autofix)[/\\]")
+# A traceback may come from a job with an earlier release, whose wrapper is in builtins.py.
 _OUR_WRAPPER = re.compile(
-    r'dtype_autofix.intercept.builtins\.py(?:",line\d+,|:\d+,)in([\w.]+?)(?:return|outcome|orig|\(|$)'
+    r'dtype_autofix.intercept.(?:wrapper|builtins)\.py(?:",line\d+,|:\d+,)in(?!precheck|repair)'
+    r"([\w.]+?)(?:return|outcome|orig|\(|$)"
 )
 _DIAGNOSE_MODE = re.compile(r"dtype_autofix.diagnose.mode\.py")
-_PASSING_ON = re.compile(r"torch._tensor\.py|dtype_autofix.intercept")
+_PASSING_ON = re.compile(r"torch._tensor\.py|dtype_autofix.(?:intercept|context)")
 
 
 def squeezed(text: str) -> str:

@@ -22,7 +22,7 @@ class Change(Protocol):
     def apply(self, patch_id: str) -> None:
         """Does nothing if the change is there already."""
 
-    def undo(self) -> None: ...
+    def undo(self, patch_id: str) -> None: ...
 
 
 _lock = threading.RLock()
@@ -45,18 +45,20 @@ def modules_imported(latest: ModuleType | None) -> None:
     missed = (_finished_module(name) for name in sorted(_watched - _seen))
     for module in dict.fromkeys(filter(None, [*missed, latest])):
         _seen.add(module.__name__)
-        for callback in list(_callbacks.get(module.__name__, ())):
-            _call(callback, module)
         for patch in registry.patches().values():
             if module.__name__ in patch.targets:
                 _apply(patch, module)
+        for callback in list(_callbacks.get(module.__name__, ())):
+            _call(callback, module)
 
 
 def when_imported(name: str, callback: Callable[[ModuleType], None]) -> None:
-    """For work that belongs to no one patch. The callback has to bear being called twice."""
+    """For work that belongs to no one patch. It runs after the module's patches, and again after a reload."""
     _callbacks[name].append(callback)
+    is_yet_to_be_taken = name in _watched and name not in _seen
     _watched.add(name)
-    if module := _finished_module(name):
+    if not is_yet_to_be_taken and (module := _finished_module(name)):
+        _seen.add(name)
         _call(callback, module)
 
 
@@ -64,7 +66,9 @@ def _call(callback: Callable[[ModuleType], None], module: ModuleType) -> None:
     try:
         callback(module)
     except Exception as error:
-        events.trouble(f"could not adapt to this release of {module.__name__}: {error!r}", once_for=module.__name__)
+        events.internal_warning(
+            f"could not adapt to this release of {module.__name__}: {error!r}", once_for=module.__name__
+        )
 
 
 def _finished_module(name: str) -> ModuleType | None:
@@ -75,12 +79,11 @@ def _finished_module(name: str) -> ModuleType | None:
 def _apply(patch: registry.Patch, module: ModuleType) -> None:
     try:
         if patch.id not in _skipped and gates.gate(patch, registry.current_settings()).is_open:
-            find_changes = patch.changes or importlib.import_module(f"{patch.advice.module}.fix").changes
-            patch_id, changes = patch.id, list(find_changes(module))
+            changes = list(importlib.import_module(f"{patch.advice.module}.fix").changes(module))
             with _lock:
                 for change in changes:
-                    _applied[patch_id].append(change)  # First, so that one that fails half way is undone too.
-                    change.apply(patch_id)
+                    _applied[patch.id].append(change)  # First, so that one that fails half way is undone too.
+                    change.apply(patch.id)
     except Exception as error:  # A fork or a renamed target must not break the import.
         _skip(patch.id, f"{type(error).__name__}: {error}")
 
@@ -89,8 +92,8 @@ def _skip(patch_id: str, reason: str) -> None:
     with _lock:
         _skipped[patch_id] = reason
         for change in reversed(_applied.pop(patch_id, [])):
-            change.undo()
-    events.trouble(f"{patch_id} is skipped, because it does not fit the installed library: {reason}")
+            change.undo(patch_id)
+    events.internal_warning(f"{patch_id} is skipped, because it does not fit the installed library: {reason}")
 
 
 def state_of(patch_id: str, hook_is_installed: bool = True) -> gates.Gate:

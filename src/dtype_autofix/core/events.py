@@ -87,8 +87,8 @@ class Fault(NamedTuple):
 
 
 fault_subscribers: list[Callable[[Fault], None]] = []
-trouble_subscribers: list[Callable[[str], None]] = []
-_troubles_told: set[str] = set()
+warning_subscribers: list[Callable[[str], None]] = []
+_warnings_given: set[str] = set()
 
 
 def publish(fault: Fault) -> None:
@@ -96,14 +96,14 @@ def publish(fault: Fault) -> None:
         try:
             subscriber(fault)
         except Exception as error:  # The repair has been made, and the program goes on with it.
-            trouble(f"a fault that {fault.patch} met could not be reported: {error!r}", once_for="reporting")
+            internal_warning(f"a fault that {fault.patch} met could not be reported: {error!r}", once_for="reporting")
 
 
-def trouble(message: str, once_for: str = "") -> None:
+def internal_warning(message: str, once_for: str = "") -> None:
     """Tell of a problem of the package's own, once for each message or for each `once_for`."""
-    if (topic := once_for or message) not in _troubles_told:
-        _troubles_told.add(topic)
-        for subscriber in trouble_subscribers:
+    if (topic := once_for or message) not in _warnings_given:
+        _warnings_given.add(topic)
+        for subscriber in warning_subscribers:
             with contextlib.suppress(Exception):  # There is no other way left to tell of it.
                 subscriber(message)
 

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib.metadata
 import importlib.util
 import sys
 from typing import NamedTuple
 
+from packaging.specifiers import SpecifierSet
 from packaging.version import InvalidVersion, Version
 
-from dtype_autofix.core.registry import Patch, Releases
+from dtype_autofix.core.registry import Patch
 from dtype_autofix.core.settings import Settings
 
 UNKNOWN = "unknown"
+_NEWEST = Version("9999")
 
 
 class Gate(NamedTuple):
@@ -28,21 +31,15 @@ class Gate(NamedTuple):
 @functools.cache
 def installed_version(library: str) -> str | None:
     """None if the library is absent, and UNKNOWN if it can be imported but does not state a version."""
-    try:
-        # Not the importlib_metadata backport, whose import replaces the finder of the whole process.
-        return next(filter(None, map(_version_of, importlib.metadata.distributions(name=library))))
-    except Exception:  # There is no dist-info folder, or it is broken.
-        if library in sys.modules:
-            return str(getattr(sys.modules[library], "__version__", UNKNOWN))
-        spec = importlib.util.find_spec(library)
-        # A folder of saved adapters beside the script is a namespace package, not the library.
-        return UNKNOWN if spec and spec.origin else None
-
-
-def _version_of(distribution: importlib.metadata.Distribution) -> str:
-    """`distribution.version` parses the library's whole README too, which takes a tenth of the hook's time."""
-    text = distribution.read_text("METADATA") or distribution.read_text("PKG-INFO") or ""
-    return text.partition("\nVersion:")[2].partition("\n")[0].strip()
+    # Not the importlib_metadata backport, whose import replaces the finder of the whole process.
+    with contextlib.suppress(Exception):  # There is no dist-info folder, or it is broken.
+        if version := importlib.metadata.version(library):
+            return version
+    if library in sys.modules:
+        return str(getattr(sys.modules[library], "__version__", UNKNOWN))
+    spec = importlib.util.find_spec(library)
+    # A folder of saved adapters beside the script is a namespace package, not the library.
+    return UNKNOWN if spec and spec.origin else None
 
 
 @functools.cache
@@ -54,12 +51,11 @@ def release(version: str) -> Version | None:
         return None
 
 
-def in_range(version: str, releases: Releases) -> bool:
-    # An unreadable version passes, since every repair also checks for its fault when it is called.
-    if (parsed := release(version)) is None:
-        return True
-    since, before = release(releases.since), release(releases.before)
-    return (since is None or since <= parsed) and (before is None or parsed < before)
+@functools.cache
+def has_release(library: str, releases: str) -> bool:
+    """Whether the installed release is among these, as in ">=2.4,<2.14". An unreadable one counts as the newest."""
+    version = installed_version(library)
+    return version is not None and (release(version) or _NEWEST) in SpecifierSet(releases)
 
 
 def version_gate(patch: Patch) -> Gate:
@@ -68,7 +64,8 @@ def version_gate(patch: Patch) -> Gate:
         version = installed_version(library)
         if version is None:
             return Gate("absent", f"{library} is not installed")
-        if not in_range(version, releases):
+        # An unreadable version passes, since every repair also checks for its fault when it is called.
+        if release(version) and not has_release(library, releases):
             return Gate("unaffected", f"{library} {version} is outside {releases}")
         found.append(f"{library} {version}")
     if patch.parts and not any(part_applies(patch, part) for part in patch.parts):
@@ -77,8 +74,7 @@ def version_gate(patch: Patch) -> Gate:
 
 
 def part_applies(patch: Patch, part: str) -> bool:
-    versions = {library: installed_version(library) for library in patch.parts[part]}
-    return all(version and in_range(version, patch.parts[part][library]) for library, version in versions.items())
+    return all(has_release(library, releases) for library, releases in patch.parts[part].items())
 
 
 def gate(patch: Patch, settings: Settings) -> Gate:

@@ -5,21 +5,11 @@ from __future__ import annotations
 import functools
 import importlib
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from dtype_autofix.core import settings
-
-
-class Releases:
-    """A range of a library's releases. Importing a parser for specifiers would take a tenth of the hook's time."""
-
-    def __init__(self, since: str = "", before: str = "") -> None:
-        self.since, self.before = since, before
-
-    def __str__(self) -> str:
-        return ",".join(sign + bound for sign, bound in ((">=", self.since), ("<", self.before)) if bound)
 
 
 class Advice(NamedTuple):
@@ -41,7 +31,7 @@ class Advice(NamedTuple):
     """Messages that this fault gives too, but that more often mean another."""
     raised_in: str = ""
     """A regular expression for the traceback's last frame. It settles messages that several faults share."""
-    called_from: tuple[str, Releases] | None = None
+    called_from: tuple[str, str] | None = None
     """A library, and its releases, that has the fault whenever it is anywhere in the traceback."""
     fixes: Mapping[str, str] = {}
     """Fixes that fit better than `by_hand`, each under a regular expression for the message and the last frame."""
@@ -61,8 +51,8 @@ class Advice(NamedTuple):
 
 class Patch(NamedTuple):
     summary: str
-    affected: Mapping[str, Releases]
-    """Each library that the fault needs, with its affected releases."""
+    affected: Mapping[str, str]
+    """Each library that the fault needs, with its affected releases as a specifier, such as ">=2.1,<2.16"."""
     tested: Mapping[str, str]
     """The newest release of each library that the reproducer has run on."""
     targets: tuple[str, ...]
@@ -70,14 +60,12 @@ class Patch(NamedTuple):
     fails_with: str
     """A regular expression for how reproduce.py fails without the patch."""
     advice: Advice
-    changes: Callable[[Any], Iterable[Any]] | None = None
-    """Takes the place of `fix.changes`, so that `fix.py` need not be loaded while torch is imported."""
     opt_in: bool = False
     changes_healthy_runs: bool = False
     """Such a patch is turned on by its id alone, and not by DTYPE_AUTOFIX=all."""
     only_warns: bool = False
     links: tuple[str, ...] = ()
-    parts: Mapping[str, Mapping[str, Releases]] = {}
+    parts: Mapping[str, Mapping[str, str]] = {}
     """For a patch whose repairs are needed on different releases: each one's name, and its own `affected`."""
     split_from: str = ""
     """A released patch that used to make this repair, and whose id therefore still turns it on and off."""
@@ -90,7 +78,8 @@ class Patch(NamedTuple):
     def switches(self) -> set[str]:
         return {self.id, self.split_from} - {""}
 
-    def is_asked_for(self, current: settings.Settings) -> bool:
+    def is_asked_for(self, current: settings.Settings | None = None) -> bool:
+        current = current or current_settings()
         return not self.switches.isdisjoint(current.enabled) or (
             current.mode == "all" and not self.changes_healthy_runs
         )

@@ -6,9 +6,10 @@ from typing import Any
 
 import torch
 
+from dtype_autofix.core.gates import has_release
 from dtype_autofix.diagnose import mode, operators, origins, places
-from dtype_autofix.intercept import dispatch, rules, targets, tracing
-from dtype_autofix.intercept.calls import Call, Plan
+from dtype_autofix.intercept import rules, targets
+from dtype_autofix.intercept.calls import BEFORE, Call, Plan
 from dtype_autofix.numerics import casting
 
 _CAST = torch.ops.aten._to_copy.default
@@ -16,11 +17,11 @@ _CAST = torch.ops.aten._to_copy.default
 
 def watch() -> None:
     changes = [
-        *rules.after(torch, dict.fromkeys(["tensor", "as_tensor"], "data"), _check_numbers, when=_asks_for_a_half),
-        *rules.after(torch, {"frombuffer": "buffer"}, _note_origin, when=lambda *_, **__: mode.is_on()),
+        rules.after(torch, dict.fromkeys(["tensor", "as_tensor"], "data"), _check_numbers, when=_asks_for_a_half),
+        rules.after(torch, {"frombuffer": "buffer"}, _note_origin, when=lambda *_, **__: mode.is_on()),
     ]
-    if tracing.RELEASE < (2, 5):
-        targets.watch(torch.Tensor, "as_subclass", dispatch.BEFORE, _pause)
+    if has_release("torch", "<2.5"):
+        targets.add_internal_hook(torch.Tensor, "as_subclass", BEFORE, _pause)
     for change in changes:
         change.apply("diagnose")
 
@@ -31,7 +32,7 @@ def _asks_for_a_half(*_: Any, dtype: Any = None, **__: Any) -> bool:
 
 def _check_numbers(call: Call) -> None:
     """Python's numbers are rounded before any operator runs, so that is checked as a cast."""
-    result, operator = call.outcome, operators.of(_CAST)
+    result, operator = call.result, operators.of(_CAST)
     if isinstance(call.get("data"), (int, float, list, tuple, range)) and operators.is_readable(result) and operator:
         exact = call.replace(dtype=torch.float64, device="cpu").run().detach().to(result.device, torch.float32)
         resume = mode.leave()
@@ -42,7 +43,7 @@ def _check_numbers(call: Call) -> None:
 
 
 def _note_origin(call: Call) -> None:
-    origins.table.set(call.outcome, origins.Origin(call.outcome.dtype, places.here(), "from a buffer"))
+    origins.table.set(call.result, origins.Origin(call.result.dtype, places.here(), "from a buffer"))
 
 
 def _pause(call: Call) -> Plan:

@@ -17,16 +17,16 @@ from torch.utils.data._utils import fetch
 
 from dtype_autofix.core import callsites, registry
 from dtype_autofix.diagnose import origins, places
-from dtype_autofix.intercept import dispatch, targets
-from dtype_autofix.intercept.calls import Call
+from dtype_autofix.intercept import targets
+from dtype_autofix.intercept.calls import AFTER, Call
 
 _MOST_FIELDS = 64
 
 
 def watch() -> None:
     for fetcher in fetch._MapDatasetFetcher, fetch._IterableDatasetFetcher:
-        targets.watch(fetcher, "fetch", dispatch.AFTER, _note_origins)
-    targets.watch(dataloader._BaseDataLoaderIter, "__next__", dispatch.AFTER, _restore_origins)
+        targets.add_internal_hook(fetcher, "fetch", AFTER, _note_origins)
+    targets.add_internal_hook(dataloader._BaseDataLoaderIter, "__next__", AFTER, _restore_origins)
 
 
 def _fields(batch: Any) -> Iterator[Tensor]:
@@ -46,7 +46,7 @@ def _kind_of(dataset: Any) -> type:
 
 def _note_origins(call: Call) -> None:
     kind = _kind_of(call.args[0].dataset)
-    for number, tensor in enumerate(_fields(call.outcome)):
+    for number, tensor in enumerate(_fields(call.result)):
         origin = origins.of(tensor)
         if origin and origin.place.caller is places.COLLATE and (site := _return_of(kind)):
             how = "in what the data set returns, from NumPy or from Python's numbers"
@@ -77,7 +77,7 @@ def _write(file: str, text: str) -> None:
 def _restore_origins(call: Call) -> None:
     if call.args[0]._num_workers:
         kind = _kind_of(call.args[0]._dataset)
-        for number, tensor in enumerate(_fields(call.outcome)):
+        for number, tensor in enumerate(_fields(call.result)):
             with contextlib.suppress(OSError, ValueError):  # Another worker may be writing the file.
                 file, line, how = json.loads(Path(_file_for(kind, number, tensor)).read_text())
                 origins.table.set(

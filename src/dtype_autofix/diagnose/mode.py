@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode
 
+from dtype_autofix.context import dynamo
 from dtype_autofix.diagnose import (
     findings,
     lost_updates,
@@ -22,7 +23,6 @@ from dtype_autofix.diagnose import (
     whole_numbers,
     wrapped_integers,
 )
-from dtype_autofix.intercept import dynamo
 from dtype_autofix.intercept.guard import FAILED, guarded
 
 _CHECKS = (origins, no_gradient, whole_numbers, wrapped_integers, lost_updates, running_statistics, nonfinite)
@@ -111,10 +111,14 @@ def is_on() -> bool:
     return _depth() == 1 and type(torch._C._get_dispatch_stack_at(0)) is Watcher
 
 
+def _do_nothing() -> None:
+    pass
+
+
 def enter() -> Callable[[], Any]:
     """Watch this thread. The result undoes that. `with` would also set flags that torch shares between threads."""
     if _depth():  # The threads of gevent share one stack of modes.
-        return tuple
+        return _do_nothing
     torch._C._push_on_torch_dispatch_stack(_WATCHER)
     return leave
 
@@ -122,7 +126,7 @@ def enter() -> Callable[[], Any]:
 def leave() -> Callable[[], Any]:
     """Stop watching this thread, unless the program has entered a mode of its own. The result undoes that."""
     if not is_on():
-        return tuple
+        return _do_nothing
     _pop_mode()
     return enter
 

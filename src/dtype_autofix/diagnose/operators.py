@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from dtype_autofix.context import tracers
+from dtype_autofix.core.tensors import tensors_in
 from dtype_autofix.diagnose import findings
-from dtype_autofix.intercept import tracing
-from dtype_autofix.intercept.calls import tensors_in
 
 _KERNELS = ("CPU", "CUDA", "MPS", "XPU", "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
 _MAKING_A_DTYPE = ("aten::lift_fresh", "aten::view.dtype")
@@ -81,7 +81,7 @@ def is_readable(value: Any) -> bool:
     if value.is_cuda and torch.cuda.is_current_stream_capturing():
         findings.cannot_watch("CUDA graphs")
         return False
-    return not (tracing.is_symbolic(value) or value.is_quantized or value._is_zerotensor())
+    return not (tracers.is_symbolic(value) or value.is_quantized or value._is_zerotensor())
 
 
 class Step:

@@ -7,21 +7,21 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from dtype_autofix.core.events import dtype_name
 from dtype_autofix.diagnose import findings, places
-from dtype_autofix.intercept import dispatch, optimizers, targets
-from dtype_autofix.intercept.calls import Call
+from dtype_autofix.intercept import optimizers, targets
+from dtype_autofix.intercept.calls import AFTER, Call
 from dtype_autofix.numerics import casting
 
 _BY_HAND = "after load_state_dict, put the checkpoint's float32 tensors back into optimizer.state."
-_checks: weakref.WeakKeyDictionary[Any, weakref.finalize] = weakref.WeakKeyDictionary()
+_checks = WeakIdKeyDictionary()
 
 
 def watch() -> None:
-    targets.watch(torch.optim.Optimizer, "load_state_dict", dispatch.AFTER, _note_float32_state)
-    for change in optimizers.before_update(lambda call: _checks.pop(call.args[0])(), when=_checks.__contains__):
-        change.apply("diagnose")
+    targets.add_internal_hook(torch.optim.Optimizer, "load_state_dict", AFTER, _note_float32_state)
+    optimizers.before_update(lambda call: _checks.pop(call.args[0])(), when=_checks.__contains__).apply("diagnose")
 
 
 def _note_float32_state(call: Call) -> None:

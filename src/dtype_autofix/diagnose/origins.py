@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from dtype_autofix.core import callsites, events
+from dtype_autofix.core import events
+from dtype_autofix.core.tensors import tensors_in
 from dtype_autofix.diagnose import findings, operators, places, tags
-from dtype_autofix.intercept.calls import tensors_in
+from dtype_autofix.source import stack
 
 
 class Origin(NamedTuple):
@@ -52,9 +53,10 @@ def look(step: operators.Step, output: Tensor) -> None:
 
 def _new_origin(step: operators.Step, dtype: torch.dtype) -> Origin:
     name, place = step.operator.name, places.here()
-    source = table.get(step.inputs[0]) if name == "to_copy" else None
+    source: Any = table.get(step.inputs[0]) if name == "to_copy" else None
     # A library that computes in float32 and casts back has not made a dtype.
-    if source and source.earlier and source.earlier.dtype is dtype and place.caller is places.LIBRARY:
+    is_a_round_trip = source and source.earlier and source.earlier.dtype is dtype
+    if is_a_round_trip and source.place.caller is place.caller is places.LIBRARY:
         return source.earlier
     return Origin(dtype, place, _HOW.get(name) or f"by {name}", source and source._replace(earlier=None))
 
@@ -85,7 +87,7 @@ def tell_for_error(error: BaseException, operands: dict[str, Tensor]) -> None:
     trace: Any = error.__traceback__
     while trace.tb_next:
         trace = trace.tb_next
-    consequence = f"It led to the error at {callsites.innermost(trace.tb_frame)}."
+    consequence = f"It led to the error at {stack.users_site(trace.tb_frame)}."
     for origin in {origin.dtype: origin for origin in named or origins}.values():
         _tell(
             origin,

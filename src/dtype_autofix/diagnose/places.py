@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import array
 import os
-import sys
 import weakref
 from types import FrameType
 from typing import Any, NamedTuple
@@ -13,14 +12,14 @@ import torch
 from torch import Tensor
 
 from dtype_autofix.core import callsites
-from dtype_autofix.intercept import modules
+from dtype_autofix.source import layers, stack
 
 USER, LIBRARY, COLLATE = "user", "library", "collate"
 _PASSING = "passing"
 _BETWEEN_CALLER_AND_CHECK = (
     "dtype_autofix.diagnose",
     "dtype_autofix.intercept.guard",
-    "dtype_autofix.intercept.builtins",
+    "dtype_autofix.intercept.wrapper",
 )
 _MOST_NODES, _MOST_ENTRIES = 2**17, 2**14
 _TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
@@ -64,19 +63,17 @@ def remember_for_backward(inputs: list[Tensor]) -> None:
 
 
 def _on_the_stack() -> Place:
-    frame: FrameType | None = sys._getframe(1)
     user = caller = innermost = outermost = None
-    while frame is not None:
+    for frame in stack.frames():
         code = frame.f_code
         if user is None:
             owner = _owners.get(code.co_filename) or _owner_of(frame)
             caller = caller or (None if owner is _PASSING else owner)
             user = frame if owner is USER else None
-        if code.co_name == "_call_impl":
+        if code.co_name == layers.CALL:
             innermost, outermost = innermost or frame, frame
-        frame = frame.f_back
-    user = user or callsites.users_frame()
-    layer = _path_of(modules.module_of(outermost), modules.module_of(innermost)) if innermost and outermost else ""
+    user = user or stack.users_frame()
+    layer = _path_of(layers.layer_of(outermost), layers.layer_of(innermost)) if innermost and outermost else ""
     if (key := (user.f_code.co_filename, user.f_lineno, layer, caller)) not in _places:
         if len(_places) > _MOST_ENTRIES:
             _places.clear()
@@ -86,9 +83,9 @@ def _on_the_stack() -> Place:
 
 def _owner_of(frame: FrameType) -> str:
     file = frame.f_code.co_filename
-    if file.startswith((_TORCH_FOLDER, callsites.PACKAGE_FOLDER)):
+    if file.startswith((_TORCH_FOLDER, stack.PACKAGE_FOLDER)):
         return _owners.setdefault(file, COLLATE if file.endswith("collate.py") else _PASSING)
-    return _owners.setdefault(file, USER if callsites.is_users(frame) else LIBRARY)
+    return _owners.setdefault(file, USER if stack.is_users(frame) else LIBRARY)
 
 
 def _path_of(model: Any, layer: Any) -> str:
@@ -98,7 +95,7 @@ def _path_of(model: Any, layer: Any) -> str:
     if known is None or known[0]() is not layer:
         if len(_paths) > _MOST_ENTRIES:
             _paths.clear()
-        paths = {id(layer): type(layer).__name__, **modules.paths_in(model)}
+        paths = {id(layer): type(layer).__name__, **layers.paths_in(model)}
         _paths.update(
             {(id(model), id(each)): (weakref.ref(each), paths[id(each)]) for each in (layer, *model.modules())}
         )
@@ -107,21 +104,17 @@ def _path_of(model: Any, layer: Any) -> str:
 
 def calling_frame() -> FrameType:
     """The frame that called the operator which is being checked."""
-    frame = sys._getframe(1)
-    while frame.f_back and str(frame.f_globals.get("__name__")).startswith(_BETWEEN_CALLER_AND_CHECK):
-        frame = frame.f_back
-    return frame
+    callers = (frame for frame in stack.frames() if not stack.module_name(frame).startswith(_BETWEEN_CALLER_AND_CHECK))
+    return next(callers, None) or stack.users_frame()
 
 
 def is_in_a_repair() -> bool:
     """A repair casts and sums on trial, and looks at the outcome itself."""
-    return str(calling_frame().f_globals.get("__name__")).startswith(
-        ("dtype_autofix.numerics", "dtype_autofix.patches")
-    )
+    return stack.module_name(calling_frame()).startswith(("dtype_autofix.numerics", "dtype_autofix.patches"))
 
 
 def is_in_an_optimizer() -> bool:
-    frame: FrameType | None = sys._getframe(1)
-    while frame and not (frame.f_code.co_name == "wrapper" and frame.f_globals["__name__"] == "torch.optim.optimizer"):
-        frame = frame.f_back
-    return frame is not None
+    return any(
+        frame.f_code.co_name == "wrapper" and stack.module_name(frame) == "torch.optim.optimizer"
+        for frame in stack.frames()
+    )

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-import weakref
 from types import ModuleType
-from typing import Any
 
 import torch
+from torch.utils.weak import WeakIdKeyDictionary
 
 from dtype_autofix.core import engine
 from dtype_autofix.diagnose import places
-from dtype_autofix.intercept import dispatch, targets
+from dtype_autofix.intercept import targets
+from dtype_autofix.intercept.calls import AFTER, Call
 
-_scalers: weakref.WeakSet[Any] = weakref.WeakSet()
+_scalers = WeakIdKeyDictionary()
 
 
 def watch() -> None:
@@ -25,7 +25,11 @@ def _watch_deepspeed(module: ModuleType) -> None:
 
 
 def _watch_class(scaler: type) -> None:
-    targets.watch(scaler, "__init__", dispatch.AFTER, lambda call: _scalers.add(call.args[0]))
+    targets.add_internal_hook(scaler, "__init__", AFTER, _note_scaler)
+
+
+def _note_scaler(call: Call) -> None:
+    _scalers[call.args[0]] = True
 
 
 def excuses(has_inf: bool) -> bool:

@@ -13,17 +13,19 @@ from types import ModuleType
 from typing import Any
 
 from dtype_autofix.advice import crashes
+from dtype_autofix.context import dynamo
 from dtype_autofix.core import engine, events
+from dtype_autofix.core.gates import has_release
 from dtype_autofix.diagnose import causes, constructors, findings, loaders, mode, optimizer_state, origins, scalers
-from dtype_autofix.intercept import dispatch, dynamo, faults, targets, tracing
-from dtype_autofix.intercept.calls import Call, Plan
+from dtype_autofix.intercept import faults, targets
+from dtype_autofix.intercept.calls import AFTER, BEFORE, Call, Plan
 
 _COMPILED = "code under torch.compile or torch.export"
 
 
 @functools.cache
 def watch_this_process() -> None:
-    if tracing.RELEASE < (2, 0):
+    if has_release("torch", "<2.0"):
         findings.cannot_watch("a torch before 2.0")
         return
     findings.record(process=os.getpid())
@@ -34,7 +36,7 @@ def watch_this_process() -> None:
     crashes.error_subscribers.extend([lambda *_: causes.tell_all(), origins.tell_for_error])
     for part in scalers, optimizer_state, loaders, constructors:
         part.watch()
-    targets.watch(threading.Thread, "_bootstrap_inner", dispatch.BEFORE, lambda call: Plan(cleanup=mode.enter()))
+    targets.add_internal_hook(threading.Thread, "_bootstrap_inner", BEFORE, lambda call: Plan(cleanup=mode.enter()))
     engine.when_imported("torch._dynamo", _pause_in_compiled_code)
     engine.when_imported("torch.export", _pause_in_export)
     atexit.register(mode.enter())
@@ -67,7 +69,7 @@ class _PauseInDynamo:
 
 
 def _pause_in_compiled_code(module: ModuleType) -> None:
-    targets.watch(module.eval_frame.OptimizeContext, "__init__", dispatch.AFTER, _add_pause)
+    targets.add_internal_hook(module.eval_frame.OptimizeContext, "__init__", AFTER, _add_pause)
 
 
 def _add_pause(call: Call) -> None:
@@ -80,13 +82,13 @@ def _add_pause(call: Call) -> None:
 
 @contextlib.contextmanager
 def _paused_with(other: Callable[[], Any]) -> Iterator[None]:
-    resume = dynamo.outside(_pause)  # Dynamo is already on, and would compile these.
+    resume = dynamo.call_without_dynamo(_pause)  # Dynamo is already on, and would compile these.
     try:
         with other():
             yield
     finally:
-        dynamo.outside(resume)
+        dynamo.call_without_dynamo(resume)
 
 
 def _pause_in_export(module: ModuleType) -> None:
-    targets.watch(module, "export", dispatch.BEFORE, lambda call: Plan(cleanup=_pause()))
+    targets.add_internal_hook(module, "export", BEFORE, lambda call: Plan(cleanup=_pause()))

@@ -1,22 +1,17 @@
-"""What a rule is given, and what it answers."""
+"""What a rule is given, and what it returns."""
 
 from __future__ import annotations
 
-import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from dtype_autofix.core.events import Repair
 
 Function = Callable[..., Any]
-
-
-def tensors_in(value: Any) -> Iterator[Any]:
-    if isinstance(value, sys.modules["torch"].Tensor):
-        yield value
-    elif type(value) in (list, tuple):
-        for item in value:
-            yield from tensors_in(item)
+AFTER, BEFORE, ON_REFUSAL = STAGES = ("after", "before", "on refusal")
+"""In the order in which a target's rules are asked, so that a rule for after the call encloses the others."""
+UNTOUCHED: Any = object()
+"""No rule has acted, so the call goes on, or its error stands."""
 
 
 class Call(NamedTuple):
@@ -28,8 +23,10 @@ class Call(NamedTuple):
     tracer: str | None = None
     """What is recording the call: "graph" (torch.compile, export, make_fx), "jit" or "checkpoint"."""
     names: tuple[str, ...] = ()
-    outcome: Any = None
-    """The error, for a rule that runs on refusal. The result, for one that runs after the call."""
+    error: Exception | None = None
+    """For a rule that runs on refusal."""
+    result: Any = UNTOUCHED
+    """For a rule that runs after the call."""
 
     def place_of(self, name: int | str) -> int | str:
         """The position of an argument that was given by position, and otherwise its name."""
@@ -46,6 +43,10 @@ class Call(NamedTuple):
             (kwargs if isinstance(place, str) else args)[place] = value  # type: ignore[index]
         return Call(self.function, tuple(args), kwargs, self.tracer, self.names)
 
+    def with_casts(self, casts: Mapping[Any, Function]) -> Call:
+        """Each function is given the argument of its name or position, and returns the new one."""
+        return self.replace({name: cast(self.get(name)) for name, cast in casts.items()})
+
     def run(self) -> Any:
         return self.function(*self.args, **self.kwargs)
 
@@ -57,13 +58,14 @@ class Plan(NamedTuple):
     """Strict mode refuses these first. They are announced last, once the call has succeeded."""
     commit: Callable[[], None] | None = None
     """Changes the program's state, whole or not at all."""
-    mend: Mapping[Any, Function] | None = None
-    """For each argument to change, by name or position, a function that checks its value and returns the new one.
-
-    A plan in this form is used again, without its rule, for calls from the same line with the same dtypes.
-    """
     call: Call | None = None
     """The call to make. By default it is the one that the rule saw or, after the call, none."""
+    replayed_casts: Mapping[Any, Function] | None = None
+    """In place of `call`, for a fault in a hot loop: the casts of `Call.with_casts`.
+
+    They and `finish` are used again, without the rule, for like calls from the same line. Those hold other values, so
+    each cast has to check the values itself, and raise Decline.
+    """
     cleanup: Callable[[], None] | None = None
     """Runs whether or not the call succeeds."""
     finish: Callable[[Any], Any] | None = None
@@ -74,18 +76,24 @@ class Decline(Exception):
     """A rule raises this for a fault that has no one right repair. The message becomes a note on the call's error."""
 
 
+Decide = Callable[[Call], "Plan | None"]
+
+
+def every_call(*args: Any, **kwargs: Any) -> bool:
+    return True
+
+
 class Rule(NamedTuple):
-    patch: str
     stage: str
-    names: tuple[str, ...]
-    decide: Callable[[Call], Plan | None]
-    when: Function | None = None
+    decide: Decide
+    when: Function = every_call
     """Before or after a call: a cheap test of its arguments, which healthy calls fail."""
-    foresee: Callable[[Call], bool] | None = None
+    will_refuse: Callable[[Call], bool] | None = None
     """On refusal: whether torch's kernel is sure to refuse the call. A tracer never gets as far as that kernel."""
-    spares_fallbacks: bool = False
-    """On refusal: whether to stand aside for a statement that expects the error."""
+    skip_if_caught: bool = False
+    """Whether to leave the error to a statement that expects it."""
     is_last_resort: bool = False
-    """On refusal: the rule cannot tell its fault from the operands, so the other rules are asked first."""
-    given: str = ""
-    """Before a call: an optional argument, without which `when` is sure to be false."""
+    """The other rules of its stage are asked first."""
+    names: tuple[str, ...] = ()
+    """Those of the target's parameters."""
+    patch: str = ""

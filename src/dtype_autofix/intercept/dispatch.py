@@ -2,129 +2,136 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
+from dtype_autofix.context import dynamo
 from dtype_autofix.core import events
-from dtype_autofix.intercept import dynamo, faults, late
-from dtype_autofix.intercept.calls import Call, Decline, Plan, Rule
-from dtype_autofix.intercept.guard import FAILED, Refusal, guarded, is_strict, refuse
-
-BEFORE, ON_REFUSAL, AFTER = "before", "on refusal", "after"
-UNTOUCHED: Any = object()
-"""No rule has acted, so the call goes on, or its error stands."""
+from dtype_autofix.intercept import faults
+from dtype_autofix.intercept.calls import AFTER, ON_REFUSAL, UNTOUCHED, Call, Decline, Plan, Rule
+from dtype_autofix.intercept.guard import FAILED, RetryInOuterRule, guarded, warn_of_failure
+from dtype_autofix.source import handlers
 
 # Exactly these. Their subclasses mean something else: no memory, a singular matrix, a signal inside a compiler.
 _REFUSALS = (RuntimeError, TypeError, ValueError, IndexError, NotImplementedError, AssertionError)
 
 Rules = tuple[Rule, ...]
+OnSuccess = Callable[[Call, Rule, Plan], None]
 
 
-def look_first(rules: Rules, function: Any, args: Any, kwargs: Any, tracer: str | None = None) -> Any:
-    """Everything that happens before a call is made. A healthy call gets no further than each rule's cheap test."""
+@dynamo.skip_frames_of
+def any_wants(rules: Rules, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Whether a call passes the cheap test of any of these rules. A healthy call gets no further than this."""
     for rule in rules:
+        try:
+            if rule.when(*args, **kwargs):
+                return True
+        except Exception as error:
+            warn_of_failure(rule.patch, error)
+    return False
+
+
+def run_before_rules(rules: Rules, call: Call) -> Any:
+    """Everything that happens before a call is made. If a rule acts, the call's result is returned."""
+    for rule in rules:
+        outcome, named = UNTOUCHED, call._replace(names=rule.names)
         if rule.stage != ON_REFUSAL:
-            if rule.when is None or guarded(rule.patch, _passes_test, rule, args, kwargs) is True:
-                outcome = _examine(rule, rules, function, args, kwargs, tracer)
-                if outcome is not UNTOUCHED:
-                    return outcome
-        elif tracer and rule.foresee:
-            call = Call(function, args, kwargs, tracer, rule.names)
-            if guarded(rule.patch, rule.foresee, call) is True:
-                outcome = _mend(rule, rules, call)
-                if outcome is not UNTOUCHED:
-                    return outcome
+            if any_wants((rule,), call.args, call.kwargs):
+                outcome = _run_unrefused(rule, rules, named)
+        elif call.tracer and rule.will_refuse and guarded(rule.patch, rule.will_refuse, named) is True:
+            outcome = _run_refused(rule, rules, named)
+        if outcome is not UNTOUCHED:
+            return outcome
     return UNTOUCHED
 
 
 def attempt(rules: Rules, call: Call) -> Any:
     """Make a call, with the rules that have not yet acted on it. A mended call can hold a second fault."""
-    outcome = look_first(rules, call.function, call.args, call.kwargs, call.tracer) if rules else UNTOUCHED
-    if outcome is not UNTOUCHED:
+    call = Call(call.function, call.args, call.kwargs, call.tracer)
+    if (outcome := run_before_rules(rules, call)) is not UNTOUCHED:
         return outcome
     try:
         return call.run()
     except Exception as error:
-        outcome = repair(rules, call, error)
-        if outcome is UNTOUCHED:
+        if (outcome := repair(rules, call, error)) is UNTOUCHED:
             raise
         return outcome
 
 
-def repair(rules: Rules, call: Call, error: Exception, on_success: Any = None) -> Any:
+def repair(rules: Rules, call: Call, error: Exception, on_success: OnSuccess | None = None) -> Any:
     """Give a refused call to the rules."""
     # A refusal under torch.jit.trace ends the trace without a word, so there is nothing to go on with.
     if _is_refusal(error) and call.tracer != "jit":
         for rule in rules:
             if rule.stage == ON_REFUSAL:
-                outcome = _mend(rule, rules, call._replace(names=rule.names, outcome=error), on_success)
+                outcome = _run_refused(rule, rules, call._replace(names=rule.names, error=error), on_success)
                 if outcome is not UNTOUCHED:
                     return outcome
     return UNTOUCHED
 
 
-def _mend(rule: Rule, rules: Rules, call: Call, on_success: Any = None) -> Any:
-    error = call.outcome
-    try:
-        plan = guarded(rule.patch, _plan_of, rule, call)
-    except Decline as reason:
-        if error is not None:
-            add_reason(error, rule.patch, str(reason))
-        return UNTOUCHED
-    if plan is None or plan is FAILED or _stands_aside(rule, error or RuntimeError()):
+def _run_refused(rule: Rule, rules: Rules, call: Call, on_success: OnSuccess | None = None) -> Any:
+    """Under a tracer the refusal is only foreseen, so the call has no error."""
+    plan, reason = _ask(rule, call)
+    if reason and call.error is not None:
+        _add_reason(call.error, rule.patch, reason)
+    if plan is None:
         return UNTOUCHED
     try:
         outcome = _carry_out(plan, rule, rules, call)
     except Exception as second:
         if plan.commit or not _is_refusal(second):
             raise
-        if error is not None:
-            _pass_on_reasons(second, error, rule.patch)
+        if call.error is not None:
+            _pass_on_reasons(second, call.error, rule.patch)
         return UNTOUCHED
     if on_success and outcome is not UNTOUCHED:
         guarded(rule.patch, on_success, call, rule, plan)
     return outcome
 
 
-def _plan_of(rule: Rule, call: Call) -> Plan | None:
-    plan = rule.decide(call)
-    if plan is None or not plan.mend:
-        return plan
-    return plan._replace(call=call.replace({name: step(call.get(name)) for name, step in plan.mend.items()}))
-
-
-def _passes_test(rule: Any, args: Any, kwargs: Any) -> bool:
-    return bool(rule.when(*args, **kwargs))
-
-
 @dynamo.breaks_the_graph
-def _examine(rule: Rule, rules: Rules, function: Any, args: Any, kwargs: Any, tracer: str | None) -> Any:
-    call = Call(function, args, kwargs, tracer, rule.names, UNTOUCHED)
+def _run_unrefused(rule: Rule, rules: Rules, call: Call) -> Any:
     if rule.stage == AFTER:
-        call = call._replace(outcome=attempt(_without(rule, rules), call))
-    try:
-        plan = guarded(rule.patch, _plan_of, rule, call)
-    except Decline as decline:
-        plan, reason = None, str(decline)
-    else:
-        reason = ""
-    if reason and rule.stage == BEFORE:
+        call = call._replace(result=attempt(_without(rule, rules), call))
+    plan, reason = _ask(rule, call)
+    if reason and rule.stage != AFTER:
         try:
             return attempt(_without(rule, rules), call)
         except Exception as error:
-            add_reason(error, rule.patch, reason)
+            _add_reason(error, rule.patch, reason)
             raise
-    outcome = UNTOUCHED if plan is None or plan is FAILED else _carry_out(plan, rule, rules, call)
-    return call.outcome if outcome is UNTOUCHED else outcome
+    outcome = UNTOUCHED if plan is None else _carry_out(plan, rule, rules, call)
+    return call.result if outcome is UNTOUCHED else outcome
+
+
+def _ask(rule: Rule, call: Call) -> tuple[Plan | None, str]:
+    """The rule's plan, or its reason for declining."""
+    try:
+        plan = guarded(rule.patch, _plan_of, rule, call)
+    except Decline as reason:
+        return None, str(reason)
+    return None if plan is FAILED else plan, ""
+
+
+def _plan_of(rule: Rule, call: Call) -> Plan | None:
+    plan = rule.decide(call)
+    if plan is None:
+        return None
+    if plan.replayed_casts:
+        plan = plan._replace(call=call.with_casts(plan.replayed_casts))
+    is_caught = rule.skip_if_caught and handlers.caller_handles_error(rule.patch, call.error or RuntimeError())
+    return None if is_caught else plan
 
 
 def _carry_out(plan: Plan, rule: Rule, rules: Rules, call: Call) -> Any:
-    if plan.repairs and is_strict():
-        refuse(faults.of(plan, rule, call)[0])
+    if plan.repairs and faults.is_strict():
+        faults.refuse(faults.build_faults(plan, rule, call)[0])
     if plan.commit and guarded(rule.patch, plan.commit) is FAILED:
         return UNTOUCHED
     try:
         if plan.call is None:
-            result = call.outcome if rule.stage == AFTER else attempt(_without(rule, rules), call)
+            result = call.result if rule.stage == AFTER else attempt(_without(rule, rules), call)
         else:
             result = attempt(_without(rule, rules) if plan.call.function is call.function else (), plan.call)
     except Exception:
@@ -141,19 +148,12 @@ def _carry_out(plan: Plan, rule: Rule, rules: Rules, call: Call) -> Any:
 
 
 def _announce(plan: Plan, rule: Rule, call: Call) -> None:
-    for fault in faults.of(plan, rule, call):
+    for fault in faults.build_faults(plan, rule, call):
         events.publish(fault)
 
 
 def _is_refusal(error: Exception) -> bool:
-    return type(error) in _REFUSALS or isinstance(error, Refusal)
-
-
-def _stands_aside(rule: Rule, error: Exception) -> bool:
-    if not rule.spares_fallbacks:
-        return False
-    fallbacks = late.module("dtype_autofix.intercept.fallbacks")
-    return guarded(rule.patch, fallbacks.has_its_own, rule.patch, error) is not False
+    return type(error) in _REFUSALS or isinstance(error, RetryInOuterRule)
 
 
 def _without(rule: Rule, rules: Rules) -> Rules:
@@ -165,10 +165,10 @@ def _pass_on_reasons(second: Exception, error: Exception, patch: str) -> None:
     if notes := getattr(second, "__notes__", None):
         error.__notes__ = list(dict.fromkeys([*getattr(error, "__notes__", ()), *notes]))
     elif str(second) != str(error):
-        add_reason(error, patch, f"with its dtypes mended, the call still fails: {str(second).partition(chr(10))[0]}")
+        _add_reason(error, patch, f"with its dtypes mended, the call still fails: {str(second).partition(chr(10))[0]}")
 
 
-def add_reason(error: Exception, patch: str, reason: str) -> None:
+def _add_reason(error: Exception, patch: str, reason: str) -> None:
     note = f"{events.PREFIX} Not repaired by {patch}: {reason}"
     # add_note needs Python 3.11. Before that, the advice at exit prints the notes.
     error.__notes__ = [*(other for other in getattr(error, "__notes__", ()) if other != note), note]

@@ -6,125 +6,126 @@ written in Python knows its own names, so a path alone will do.
 
 from __future__ import annotations
 
-import functools
 import inspect
-from collections import defaultdict
 from collections.abc import Callable, Mapping
-from types import FunctionType, MethodType
-from typing import Any
+from types import BuiltinFunctionType, MethodDescriptorType, WrapperDescriptorType
+from typing import Any, NamedTuple
 
 from dtype_autofix.core import events
-from dtype_autofix.intercept import dispatch, targets
-from dtype_autofix.intercept.calls import Call, Function, Plan, Rule
+from dtype_autofix.intercept import targets
+from dtype_autofix.intercept.calls import AFTER, BEFORE, ON_REFUSAL, Call, Decide, Function, Rule, every_call
 
-Kind = Callable[[Any, str, Function], targets.Target]
-Decide = Callable[[Call], "Plan | None"]
+Table = Mapping[str, str]
+_BUILTIN_TYPES = (BuiltinFunctionType, MethodDescriptorType, WrapperDescriptorType)
+
+absent_targets: set[str] = set()
+"""The rows that the installed release lacks. A test reads this, so that a misspelt row cannot hide among them."""
 
 
 def on_refusal(
     owner: Any,
-    table: Mapping[str, str] | str,
+    table: Table | str,
     decide: Decide,
-    foresee: Callable[[Call], bool] | None = None,
-    spares_fallbacks: bool = False,
+    *,
+    will_refuse: Callable[[Call], bool] | None = None,
+    skip_if_caught: bool = False,
     is_last_resort: bool = False,
-) -> list[AddRule]:
+) -> AddRule:
     """The rule sees only calls that have raised. Nearly every rule is of this kind."""
-    return _rows(
-        owner, table, Rule("", dispatch.ON_REFUSAL, (), decide, None, foresee, spares_fallbacks, is_last_resort)
-    )
+    rule = Rule(ON_REFUSAL, decide, every_call, will_refuse, skip_if_caught, is_last_resort)
+    return AddRule(rule, _rows(owner, table))
 
 
 def before(
-    owner: Any, table: Mapping[str, str] | str, decide: Decide, when: Function | None = None, given: str = ""
-) -> list[AddRule]:
+    owner: Any, table: Table | str, decide: Decide, *, when: Function = every_call, skip_if_caught: bool = False
+) -> AddRule:
     """For a fault that raises nothing. The rule may read metadata, and nothing that a mode or a tracer records."""
-    return _rows(owner, table, Rule("", dispatch.BEFORE, (), decide, when, given=given))
+    return AddRule(Rule(BEFORE, decide, when, skip_if_caught=skip_if_caught), _rows(owner, table))
 
 
-def after(owner: Any, table: Mapping[str, str] | str, decide: Decide, when: Function | None = None) -> list[AddRule]:
+def after(owner: Any, table: Table | str, decide: Decide, *, when: Function = every_call) -> AddRule:
     """For a result that is wrong without an error."""
-    return _rows(owner, table, Rule("", dispatch.AFTER, (), decide, when))
+    return AddRule(Rule(AFTER, decide, when), _rows(owner, table))
+
+
+def reserve(owner: Any, table: Table) -> AddRule:
+    """Wraps targets for a rule that is applied only later, so that healthy calls do not pay for its `when`."""
+    return on_refusal(owner, table, _do_nothing)
+
+
+def _do_nothing(call: Call) -> None:
+    pass
 
 
 def spellings(torch: Any, operators: str, parameters: str = "") -> dict[str, str]:
     """The rows for each operator's function, method and in-place forms. For a function in Python, its builtin."""
-    paths, public = [], vars(torch)
-    functions, methods = vars(type(torch._C._VariableFunctions)), vars(torch.Tensor.__base__)
+    paths = []
     for name in operators.split():
-        if "." in name:
-            paths.append(name)
-            continue
-        for form in name, f"{name}_":
-            if form in functions:
-                paths.append(form if _is_a_builtin(public.get(form)) else f"_VF.{form}")
-            if form in methods and _is_a_builtin(getattr(torch.Tensor, form)):
-                paths.append(f"Tensor.{form}")
+        forms = [name] if "." in name else [*_paths_of(torch, name), *_paths_of(torch, f"{name}_")]
+        if not forms:
+            absent_targets.add(name)
+        paths += forms
     return dict.fromkeys(paths, parameters)
 
 
+def _paths_of(torch: Any, name: str) -> list[str]:
+    paths = []
+    if name in vars(type(torch._C._VariableFunctions)):
+        paths.append(name if _is_a_builtin(vars(torch).get(name)) else f"_VF.{name}")
+    if name in vars(torch.Tensor.__base__) and _is_a_builtin(getattr(torch.Tensor, name)):
+        paths.append(f"Tensor.{name}")
+    return paths
+
+
 def _is_a_builtin(function: Any) -> bool:
-    return type(function) in targets.BUILTIN_TYPES or type(_unwrapped(function)) in targets.BUILTIN_TYPES
+    return isinstance(targets.original_of(function), _BUILTIN_TYPES)
 
 
-def _unwrapped(function: Any) -> Any:
-    function = function.__func__ if type(function) is MethodType else function
-    return target.original if (target := targets.by_wrapper.get(function)) else function
+class _Row(NamedTuple):
+    parent: Any
+    name: str
+    kind: type[targets.Target]
+    parameters: tuple[str, ...]
 
 
-def _rows(owner: Any, table: Mapping[str, str] | str, rule: Rule) -> list[AddRule]:
-    places: defaultdict[tuple[str, bool], list[tuple[Any, str]]] = defaultdict(list)
-    is_torch = getattr(owner, "__name__", "") == "torch"
-    for path, names in {table: ""}.items() if isinstance(table, str) else table.items():
-        *parents, name = path.split(".")
+def _rows(owner: Any, table: Table | str) -> list[_Row]:
+    if isinstance(table, str):
+        return [_row(owner, table, "")]
+    rows = []
+    for path, parameters in table.items():
         try:
-            parent = functools.reduce(getattr, parents, owner) if parents else owner
-            function = getattr(parent, name)
+            rows.append(_row(owner, path, parameters))
         except AttributeError:
-            if isinstance(table, str):
-                raise
             # A release that lacks a public operator lacks its fault too. A private name may have been changed, though.
+            absent_targets.add(path)
             if path.startswith("_"):
-                events.trouble(f"{path} has gone from this release, so its faults are not repaired.")
-            continue
-        is_an_operator = is_torch
-        if type(function) not in targets.BUILTIN_TYPES and type(function := _unwrapped(function)) is FunctionType:
-            names, is_an_operator = names or _parameters_of(function), is_torch and parents == ["Tensor"]
-        places[names, is_an_operator].append((parent, name))
-    return [
-        AddRule(rule._replace(names=tuple(names.split())), rows, _kind_of_target(is_an_operator))
-        for (names, is_an_operator), rows in places.items()
-    ]
+                events.internal_warning(f"{path} has gone from this release, so its faults are not repaired.")
+    return rows
 
 
-def _parameters_of(function: Function) -> str:
+def _row(owner: Any, path: str, parameters: str) -> _Row:
+    parent, name, function = targets.resolve(owner, path)
     code = getattr(inspect.unwrap(function), "__code__", None)
-    return " ".join(code.co_varnames[: code.co_argcount] if code else ())
-
-
-def _kind_of_target(is_an_operator: bool) -> Kind:
-    if not is_an_operator:
-        return targets.PythonFunction
+    names = tuple(parameters.split()) or (code.co_varnames[: code.co_argcount] if code else ())
+    if getattr(owner, "__name__", "") != "torch" or not (_is_a_builtin(function) or parent is owner.Tensor):
+        return _Row(parent, name, targets.Target, names)
     from dtype_autofix.intercept.builtins import Builtin  # It needs torch, and not every patch does.
 
-    return Builtin
+    return _Row(parent, name, Builtin, names)
 
 
 class AddRule:
-    """The change that adds one rule to some targets. A target's first rule wraps it, and its last unwraps it."""
+    """The change that adds one rule to the targets of a table."""
 
-    def __init__(self, rule: Rule, places: list[tuple[Any, str]], kind: Kind) -> None:
-        self._rule, self._places, self._kind = rule, places, kind
+    def __init__(self, rule: Rule, rows: list[_Row]) -> None:
+        self._rule, self._rows = rule, rows
         self._targets: list[targets.Target] = []
 
     def apply(self, patch_id: str) -> None:
-        self._rule = rule = Rule(patch_id, *self._rule[1:])
-        for owner, name in self._places:
-            function = getattr(owner, name)
-            function = function.__func__ if type(function) is MethodType else function
-            self._targets.append(target := targets.by_wrapper.get(function) or self._kind(owner, name, function))
-            target.add_rule(rule)
+        for row in self._rows:
+            self._targets.append(target := targets.target_at(row.parent, row.name, row.kind))
+            target.add_rule(self._rule._replace(names=row.parameters, patch=patch_id))
 
-    def undo(self) -> None:
+    def undo(self, patch_id: str) -> None:
         for target in self._targets:
-            target.set_rules([rule for rule in target.rules if rule is not self._rule])
+            target.remove_rules_of(patch_id)

@@ -1,122 +1,116 @@
-"""The one wrapper of each function that any rule is about.
+"""A target is a function that rules are about. It has one wrapper, which all patches share.
 
-Wrappers are plain functions, not wrapt proxies: torch.compile silently drops a proxy, and a bound one can be neither
-pickled nor copied.
+A wrapper is put in place as its library's import ends, and stays there even if it loses its rules. Programs keep
+functions in tables and wrap them again, so a function's identity must never change later.
 """
 
 from __future__ import annotations
 
-import abc
 import contextlib
-import functools
 import inspect
-import operator
-from types import BuiltinFunctionType, FunctionType, MethodDescriptorType, WrapperDescriptorType
+from collections.abc import Callable, Iterable
 from typing import Any
 
-from dtype_autofix.intercept import dispatch, dynamo
-from dtype_autofix.intercept.calls import Call, Function, Rule
+from dtype_autofix.context import dynamo
+from dtype_autofix.intercept import dispatch, wrapper
+from dtype_autofix.intercept.calls import ON_REFUSAL, STAGES, Call, Decide, Function, Rule, every_call
 
-BUILTIN_TYPES = (BuiltinFunctionType, MethodDescriptorType, WrapperDescriptorType)
+Place = tuple[Any, str]
+"""A module or a class with an attribute's name, or a dictionary with a key."""
 by_wrapper: dict[Function, Target] = {}
-_WRAPPED_WITH_TORCH = ("torch", "threading", "dtype_autofix")
-_order_of_rules = operator.attrgetter("stage", "is_last_resort", "patch")
 
 
-class Target(abc.ABC):
-    """The rules for one function, and the places where its wrapper stands for as long as there are any."""
-
-    def __init__(self, original: Function, wrapper: Function, places: list[tuple[Any, str]]) -> None:
-        self.original, self.wrapper, self.places = original, wrapper, places
-        self.rules: tuple[Rule, ...] = ()
-        self.tests: list[Function | None] = []
-        """Those of the rules that have to see calls which raise nothing. None passes every call."""
-        dynamo.skip_frames_of(wrapper)
-        by_wrapper[wrapper] = self
+class RuleSet:
+    rules: tuple[Rule, ...] = ()
+    watching_rules: tuple[Rule, ...] = ()
+    """Those that have to see calls which raise nothing."""
 
     def add_rule(self, rule: Rule) -> None:
-        if not self.rules and rule.stage == dispatch.ON_REFUSAL:  # The hook gets here hundreds of times.
-            self.rules = (rule,)
-            self.bind()
-        elif not any(other[:4] == rule[:4] for other in self.rules):
+        if rule not in self.rules:  # A module can be run twice, by a reload.
             self.set_rules([*self.rules, rule])
 
-    def set_rules(self, rules: list[Rule]) -> None:
-        """In order of stage, so that a rule for after the call encloses the others, and then of patch id."""
-        had_rules = bool(self.rules)
-        self.rules = tuple(sorted(rules, key=_order_of_rules))
-        self.tests = [rule.when for rule in rules if rule.stage != dispatch.ON_REFUSAL]
-        if rules and not had_rules:
-            self.bind()
-        elif not rules:
-            self.unbind()
+    def remove_rules_of(self, patch: str) -> None:
+        self.set_rules(rule for rule in self.rules if rule.patch != patch)
 
-    @abc.abstractmethod
-    def bind(self) -> None: ...
-
-    @abc.abstractmethod
-    def unbind(self) -> None: ...
+    def set_rules(self, rules: Iterable[Rule]) -> None:
+        self.rules = tuple(sorted(rules, key=lambda rule: (STAGES.index(rule.stage), rule.is_last_resort, rule.patch)))
+        self.watching_rules = tuple(rule for rule in self.rules if rule.stage != ON_REFUSAL)
+        for rule in self.watching_rules:
+            dynamo.skip_frames_of(rule.when)
 
 
-class PythonFunction(Target):
+class Target(RuleSet):
+    """A function that is written in Python. Its wrapper uses `needs_precheck`, `precheck` and `repair`."""
+
+    is_an_operator = False
+    needs_precheck: Callable[[tuple[Any, ...], dict[str, Any]], bool] | None = None
+    """The cheapest test that will do, or None. The fullest one at every call would add a tenth to a toy's step."""
+
     def __init__(self, owner: Any, name: str, original: Function) -> None:
-        self._was_inherited = isinstance(owner, type) and name not in vars(owner)
-        self._decorate: Any = classmethod if isinstance(vars(owner).get(name), classmethod) else lambda plain: plain
-        super().__init__(original, self._build(name, original), [(owner, name)])
-        if self._was_inherited:  # pickle finds a function by these.
+        self.original, self.places = original, [(owner, name)]
+        # TorchScript compiles the original's source, but looks its names up in the wrapper's globals.
+        self.wrapper = wrapper.build(self, original, name, getattr(inspect.unwrap(original), "__globals__", None))
+        with contextlib.suppress(ValueError):
+            self.wrapper.__signature__ = inspect.signature(original)  # type: ignore[attr-defined]
+        if isinstance(owner, type) and name not in vars(owner):  # pickle finds a function by these.
             self.wrapper.__module__, self.wrapper.__qualname__ = owner.__module__, f"{owner.__qualname__}.{name}"
 
-    def _build(self, name: str, original: Function) -> Function:
-        target, outside, untouched, look_first = self, dynamo.outside, dispatch.UNTOUCHED, dispatch.look_first
+    def set_rules(self, rules: Iterable[Rule]) -> None:
+        super().set_rules(rules)
+        self.choose_test()
 
-        def wrapper(*args: Any, **kwargs: Any) -> Any:
-            if target.tests:
-                outcome = outside(look_first, target.rules, original, args, kwargs)
-                if outcome is not untouched:
-                    return outcome
-            try:
-                return original(*args, **kwargs)
-            except Exception as error:
-                outcome = outside(target.repair, args, kwargs, error)
-                if outcome is untouched:
-                    raise
-                return outcome
+    def choose_test(self) -> None:
+        self.needs_precheck = self._is_wanted if self.watching_rules else None
 
-        # TorchScript compiles the original's source, but looks its names up in the wrapper's globals.
-        namespace = getattr(inspect.unwrap(original), "__globals__", globals())
-        # Each wrapper gets code of its own, since dynamo tells functions apart by their code.
-        named = FunctionType(wrapper.__code__.replace(co_name=name), namespace, name, None, wrapper.__closure__)
-        functools.update_wrapper(named, original)
-        with contextlib.suppress(ValueError):
-            named.__signature__ = inspect.signature(original)  # type: ignore[attr-defined]
-        return named
+    @dynamo.skip_frames_of
+    def _is_wanted(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        return dynamo.call_without_dynamo(dispatch.any_wants, self.watching_rules, args, kwargs)
+
+    def precheck(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return dispatch.run_before_rules(self.rules, Call(self.original, args, kwargs))
 
     def repair(self, args: tuple[Any, ...], kwargs: dict[str, Any], error: Exception) -> Any:
         return dispatch.repair(self.rules, Call(self.original, args, kwargs), error)
 
-    def bind(self) -> None:
-        put(*self.places[0], self._decorate(self.wrapper))
 
-    def unbind(self) -> None:
-        ((owner, name),) = self.places
-        # If someone has wrapped it since, putting the original back would drop their wrapper.
-        current = getattr(owner, name, None)
-        if getattr(current, "__func__", current) is self.wrapper:
-            delattr(owner, name) if self._was_inherited else put(owner, name, self._decorate(self.original))
+def resolve(owner: Any, path: str) -> tuple[Any, str, Function]:
+    """The function at a dotted path, with its parent and its name there."""
+    import wrapt  # Not at the top, since the commands read the patches' declarations and wrap nothing.
+
+    parent, name, value = wrapt.resolve_path(owner, path)
+    return parent, name, value.__func__ if isinstance(value, (classmethod, staticmethod)) else value
 
 
-def put(owner: Any, name: str, value: Any) -> None:
-    """Importing wrapt would add a sixth to the hook's time, so what is wrapped along with torch is set without it."""
-    if (owner.__module__ if isinstance(owner, type) else owner.__name__).startswith(_WRAPPED_WITH_TORCH):
-        setattr(owner, name, value)
-    else:
-        import wrapt
-
-        wrapt.apply_patch(owner, name, value)
+def original_of(function: Function) -> Function:
+    return target.original if (target := by_wrapper.get(function)) else function
 
 
-def watch(owner: Any, name: str, stage: str, decide: Any) -> None:
-    """Add a rule of the package's own, which belongs to no patch and stays for good."""
-    function, rule = getattr(owner, name), Rule(f"the hook on {name}", stage, (), decide)
-    target = by_wrapper.get(function) or PythonFunction(owner, name, function)
-    target.set_rules([*(other for other in target.rules if other[:2] != rule[:2]), rule])
+def target_at(owner: Any, name: str, kind: type[Target] = Target) -> Target:
+    """The first to ask for a target has it wrapped."""
+    *_, function = resolve(owner, name)
+    if function in by_wrapper:
+        return by_wrapper[function]
+    target = kind(owner, name, function)
+    by_wrapper[target.wrapper] = target
+    for place in target.places:
+        put(place, target.wrapper)
+    return target
+
+
+def put(place: Place, function: Any) -> None:
+    import wrapt
+
+    owner, name = place
+    if isinstance(owner, dict):
+        owner[name] = function
+        return
+    *_, current = wrapt.resolve_path(owner, name)
+    decorator: Any = type(current) if isinstance(current, (classmethod, staticmethod)) else None
+    wrapt.apply_patch(owner, name, decorator(function) if decorator else function)
+
+
+def add_internal_hook(owner: Any, name: str, stage: str, decide: Decide, when: Function = every_call) -> None:
+    """Add a rule of the package's own, which belongs to no patch. Adding it again replaces it."""
+    target, label = target_at(owner, name), f"the hook {stage} {name}"
+    target.remove_rules_of(label)
+    target.add_rule(Rule(stage, decide, when, patch=label))

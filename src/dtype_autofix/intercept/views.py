@@ -27,8 +27,7 @@ class View(ModuleType):
 
     def apply(self, patch_id: str = "") -> None:
         if not isinstance(self._module, View):
-            targets.put(self._owner, self._name, self)
+            targets.put((self._owner, self._name), self)
 
-    def undo(self) -> None:
-        if getattr(self._owner, self._name) is self:
-            targets.put(self._owner, self._name, self._module)
+    def undo(self, patch_id: str) -> None:
+        """Like a wrapper, it stays. Without its rules it only hands calls on."""

@@ -9,6 +9,7 @@ from dtype_autofix.intercept.calls import Call
 from dtype_autofix.numerics import casting
 
 OPERANDS = ("query", "key", "value")
+TABLE = {"nn.functional.scaled_dot_product_attention": "query key value attn_mask"}
 
 
 def is_plain_call(call: Call) -> bool:

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dtype_autofix.context import autocast, dynamo, tracers
 from dtype_autofix.core.events import Repair
-from dtype_autofix.intercept import dynamo, tracing
 from dtype_autofix.numerics import values
 
 HALVES = (torch.float16, torch.bfloat16)
@@ -30,7 +30,7 @@ TOO_LARGE = "the cast would turn finite values into inf."
 
 def is_plain(value: Any) -> bool:
     """Subclasses (quantized, sharded, nested) have dtype rules of their own, so no patch touches them."""
-    if type(value) is not Tensor and type(value) is not torch.nn.Parameter and not tracing.is_symbolic(value):
+    if type(value) is not Tensor and type(value) is not torch.nn.Parameter and not tracers.is_symbolic(value):
         return False
     # Dynamo meets no strided nested tensors, and asking would leave a node in its graph.
     return value.layout is torch.strided and (dynamo.is_tracing() or not value.is_nested)
@@ -38,6 +38,11 @@ def is_plain(value: Any) -> bool:
 
 def is_float(value: Any) -> bool:
     return is_plain(value) and value.dtype in FLOATS
+
+
+def is_float16_on_the_cpu(input: Any = None, *_: Any, **__: Any) -> bool:
+    """Also a rule's `when`, for a call's first argument."""
+    return isinstance(input, Tensor) and input.dtype is torch.float16 and input.is_cpu
 
 
 def loses_precision(source: torch.dtype, target: torch.dtype) -> bool:
@@ -56,7 +61,7 @@ def repair_of(subject: str, source: torch.dtype, target: torch.dtype) -> Repair:
 
 @functools.cache
 def to(dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
-    """A cast between floats, for a plan's `mend`. The rule declines if it makes a finite value infinite."""
+    """A cast between floats. The rule declines if it makes a finite value infinite."""
     convert = getattr(Tensor, _METHODS[dtype])  # These are quicker than `to`, which has many signatures to try.
     risky = [source for source in FLOATS if can_overflow(source, dtype)]
 
@@ -71,13 +76,13 @@ def to(dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
 
 def _has_finite_sum(tensor: Tensor) -> bool:
     """This settles nearly every call in one pass."""
-    total = None if tracing.values_are_hidden(tensor) else values.read(tensor.sum())
+    total = None if tracers.values_are_hidden(tensor) else values.read(tensor.sum())
     return total is not None and math.isfinite(total)
 
 
 def after_autocast(tensor: Tensor) -> torch.dtype:
     """The dtype that an operand has once autocast has lowered it, in an operator that autocast lowers."""
-    lowered = tracing.autocast_dtype(tensor.device.type)
+    lowered = autocast.dtype_on(tensor.device.type)
     return lowered if lowered and tensor.dtype in FLOATS and tensor.dtype is not torch.float64 else tensor.dtype
 
 
@@ -90,4 +95,4 @@ def rounds_integers(tensor: Tensor, dtype: torch.dtype) -> bool:
     """Whether a cast to a float dtype may change one of the tensor's integers. float32 is exact up to 2**24."""
     if tensor.dtype not in IDS or torch.iinfo(tensor.dtype).max <= 2 / torch.finfo(dtype).eps:
         return False
-    return tracing.values_are_hidden(tensor) or not values.read((tensor.to(dtype).to(tensor.dtype) == tensor).all())
+    return tracers.values_are_hidden(tensor) or not values.read((tensor.to(dtype).to(tensor.dtype) == tensor).all())

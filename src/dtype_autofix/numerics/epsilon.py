@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dtype_autofix.intercept import optimizers
 from dtype_autofix.intercept.calls import Call
 from dtype_autofix.numerics import casting, values
 
@@ -16,7 +15,7 @@ _SECOND_MOMENTS = ("max_exp_avg_sq", "exp_avg_sq", "exp_inf", "square_avg", "sum
 
 def is_at_risk(optimizer: Any) -> bool:
     """This is asked at each step and not once, because DeepSpeed and others swap in float32 weights later."""
-    return any(map(_is_at_risk, optimizer.param_groups)) and bool(optimizers.stock_class_of(optimizer, True))
+    return any(map(_is_at_risk, optimizer.param_groups))
 
 
 def _is_at_risk(group: dict[str, Any]) -> bool:
@@ -60,7 +59,7 @@ def _divides_by_zero(optimizer: Any, group: dict[str, Any], weight: Tensor) -> T
     if group.get("weight_decay") and not is_decoupled and not weight.grad.is_sparse:
         gradient = gradient + group["weight_decay"] * values.local(weight)
     decay = group["betas"][1] if "betas" in group else group.get("alpha", group.get("rho", 1.0))
-    is_adamax = optimizers.stock_class_of(optimizer, True) is torch.optim.Adamax
+    is_adamax = isinstance(optimizer, torch.optim.Adamax)
     added = gradient.abs() if is_adamax else gradient.square() * (1 - decay or 1.0)
     is_zero = (added if moment is None else moment.float() * decay + added).half() == 0
     # A fused step adds eps in float32, so it survives a gradient of 0. What ruins it is a moment that it forgets.

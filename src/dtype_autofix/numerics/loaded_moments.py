@@ -5,23 +5,25 @@ When a repaired run resumes, torch casts them to the weights, which are still fl
 
 from __future__ import annotations
 
-import weakref
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
+from dtype_autofix.core.engine import Change
 from dtype_autofix.intercept import optimizers
 from dtype_autofix.intercept.calls import Call
-from dtype_autofix.intercept.rules import AddRule, after
+from dtype_autofix.intercept.rules import after
 
-_loaded: weakref.WeakKeyDictionary[Any, dict[nn.Parameter, dict[str, Tensor]]] = weakref.WeakKeyDictionary()
+_loaded = WeakIdKeyDictionary()
+"""For each optimizer and each of its weights, the moments by name. An optimizer need not be hashable."""
 
 
-def changes() -> list[AddRule]:
+def changes() -> list[Change]:
     return [
-        *after(torch.optim.Optimizer, "load_state_dict", _keep),
-        *optimizers.after_step(_let_go, when=_loaded.__contains__),
+        after(torch.optim.Optimizer, "load_state_dict", _keep),
+        optimizers.after_step(_let_go, when=_loaded.__contains__),
     ]
 
 

@@ -45,7 +45,8 @@ def plan(optimizer: Any, weights: list[nn.Parameter]) -> Plan:
     retyped = _sharing(storages, tensors, modules)
     ids = set(map(id, retyped))
     wrappers = [each for each in modules if _is_ddp_over(each, ids)]
-    optimizers = {optimizer, *(each for each in objects if issubclass(type(each), torch.optim.Optimizer))}
+    others = [each for each in objects if issubclass(type(each), torch.optim.Optimizer) and each is not optimizer]
+    optimizers = [optimizer, *others]
     if any(vars(each).get("optim") is optimizer for each in optimizers):
         raise Decline("ZeroRedundancyOptimizer gives each rank other weights. Make them float32 before it is built.")
     try:

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dtype_autofix.intercept.calls import Call, Function, tensors_in
+from dtype_autofix.core.tensors import tensors_in
+from dtype_autofix.intercept.calls import Call, Function
 from dtype_autofix.numerics import casting
 
 
@@ -25,7 +26,7 @@ def floats_of(call: Call) -> list[Tensor]:
 
 
 def casts(call: Call, dtype: torch.dtype, places: Collection[Any] | None = None) -> dict[Any, Function]:
-    """A plan's `mend`, which gives the float operands this dtype."""
+    """The casts that give the float operands this dtype."""
     return {
         place: casting.to(dtype) if isinstance(value, Tensor) else functools.partial(_cast_each, dtype)
         for place, value in by_place(call).items()

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dtype_autofix.intercept.calls import Call, Decline, Plan, tensors_in
+from dtype_autofix.core.tensors import tensors_in
+from dtype_autofix.intercept.calls import Call, Decline, Plan
 from dtype_autofix.numerics import casting, operands
 
 NO_WIDER_HALF = "float16 meets bfloat16, and neither is the wider."
@@ -22,4 +23,4 @@ def plan(subject: str, call: Call) -> Plan | None:
     if any(each.is_floating_point() and each.dtype is not used for each in tensors_in(call.kwargs.get("out"))):
         raise Decline("out= is narrower than an operand, and either may be the wrong one.")
     odd = dtypes[0] if used is dtypes[-1] else dtypes[-1]
-    return Plan([casting.repair_of(subject, odd, used)], mend=operands.casts(call, used))
+    return Plan([casting.repair_of(subject, odd, used)], replayed_casts=operands.casts(call, used))

@@ -11,17 +11,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dtype_autofix.context import tracers
 from dtype_autofix.core.events import PREFIX
-from dtype_autofix.intercept import tracing
+from dtype_autofix.core.gates import has_release
+from dtype_autofix.core.tensors import base_of
 from dtype_autofix.intercept.calls import Decline
 
 # Older releases of inductor drop _assert_async without a word.
-_GRAPHS_KEEP_ASSERTIONS = tracing.RELEASE >= (2, 13)
+_GRAPHS_KEEP_ASSERTIONS = has_release("torch", ">=2.13")
 
 
 def read(tensor: Tensor) -> Any:
     """The tensor as Python numbers. None in a graph or under vmap, where values cannot steer a program."""
-    if tracing.values_are_hidden(tensor):
+    if tracers.values_are_hidden(tensor):
         return None
     try:
         return tensor.tolist() if tensor.dim() else tensor.item()
@@ -53,7 +55,7 @@ def local(tensor: Tensor) -> Tensor:
 
 def require(condition: Tensor, value: Tensor, otherwise: str) -> Tensor:
     """`value`, if the condition holds. If not, the rule declines. A graph cannot branch, so it raises as it runs."""
-    is_batched = not tracing.values_are_hidden(condition) and torch._C._functorch.is_functorch_wrapped_tensor(condition)
+    is_batched = not tracers.values_are_hidden(condition) and torch._C._functorch.is_functorch_wrapped_tensor(condition)
     holds = _holds_for_the_whole_batch(condition) if is_batched else read(condition)
     if holds is not None:
         if not holds:
@@ -62,7 +64,7 @@ def require(condition: Tensor, value: Tensor, otherwise: str) -> Tensor:
     if _GRAPHS_KEEP_ASSERTIONS:
         torch._assert_async(condition, f"{PREFIX} {otherwise}")  # Without a message, inductor drops it.
         return value
-    if condition.is_cuda and not tracing.is_symbolic(condition) and torch.cuda.is_current_stream_capturing():
+    if condition.is_cuda and not tracers.is_symbolic(condition) and torch.cuda.is_current_stream_capturing():
         raise Decline("its values have to be checked, and a CUDA graph is being captured.")
     _define_operator()
     # The product keeps the check from being removed as dead code.
@@ -101,20 +103,16 @@ class LastVerdict:
         self._last: tuple[Any, Any, Any] = (lambda: None, None, None)
 
     def of(self, tensor: Tensor, measure: Callable[[Tensor], Tensor]) -> Any:
-        if tracing.values_are_hidden(tensor):
+        if tracers.values_are_hidden(tensor):
             return None
         base, state, verdict = self._last
-        if state is None or base() is not _base_of(tensor) or state != _state_of(tensor):
+        if state is None or base() is not base_of(tensor) or state != _state_of(tensor):
             self.keep(tensor, verdict := read(measure(tensor)))
         return verdict
 
     def keep(self, tensor: Tensor, verdict: Any) -> None:
-        if verdict is not None and not tracing.values_are_hidden(tensor):
-            self._last = (weakref.ref(_base_of(tensor)), _state_of(tensor), verdict)
-
-
-def _base_of(tensor: Tensor) -> Tensor:
-    return tensor if tensor._base is None else tensor._base
+        if verdict is not None and not tracers.values_are_hidden(tensor):
+            self._last = (weakref.ref(base_of(tensor)), _state_of(tensor), verdict)
 
 
 def _state_of(tensor: Tensor) -> tuple[Any, ...] | None:

@@ -67,7 +67,7 @@ class _Log:
                 file.write(json.dumps(record) + "\n")
         except OSError as error:
             self._broken = True
-            events.trouble(f"DTYPE_AUTOFIX_LOG cannot be written, so repairs go on without the log: {error}")
+            events.internal_warning(f"DTYPE_AUTOFIX_LOG cannot be written, so repairs go on without the log: {error}")
 
 
 def _fields_of(what: events.Repair | events.Concern) -> dict[str, object]:

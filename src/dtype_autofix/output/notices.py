@@ -8,6 +8,7 @@ import os
 from dtype_autofix.core import callsites, events
 from dtype_autofix.output import loader_workers
 from dtype_autofix.output.text import printable
+from dtype_autofix.source import layers
 
 _NAME = "dtype_autofix"
 _unregistered = logging.Logger(_NAME)
@@ -29,7 +30,7 @@ def _is_news(fault: events.Fault, lossy: bool) -> bool:
     if fault in _met:
         return False
     _met.add(fault)
-    call = callsites.model_call() or fault.site
+    call = layers.site_of_the_model_call() or fault.site
     is_news = (fault.patch, call, True) not in _announced and (fault.patch, call, lossy) not in _announced
     _announced.add((fault.patch, call, lossy))
     return is_news

@@ -1,10 +1,10 @@
-from dtype_autofix.core.registry import Advice, Releases
+from dtype_autofix.core.registry import Advice
 
 ADVICE = Advice(
     __name__,
     errors=(),
     shared_errors=(r"argument \#1 .indices. to have one of the following scalar types",),
-    called_from=("deepspeed", Releases("0.7.0", before="0.15.3")),
+    called_from=("deepspeed", ">=0.7.0,<0.15.3"),
     meaning=(
         "token ids reached the model as floats. DeepSpeed 0.7.0 to 0.15.2 casts every input when "
         "fp16.auto_cast is true."

@@ -1,11 +1,11 @@
-from dtype_autofix.core.registry import Advice, Releases
+from dtype_autofix.core.registry import Advice
 from dtype_autofix.core.wordings import FLOATS_DIFFER
 
 ADVICE = Advice(
     __name__,
     errors=(),
     shared_errors=(*FLOATS_DIFFER.values(),),
-    called_from=("deepspeed", Releases("0.19.2")),
+    called_from=("deepspeed", ">=0.19.2"),
     meaning=(
         "two float dtypes met. From 0.19.2 DeepSpeed leaves a model's buffers in float32, which is the likely cause."
     ),

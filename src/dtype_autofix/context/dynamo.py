@@ -6,6 +6,7 @@ This module imports no torch. Nothing can be compiled before dynamo is imported,
 from __future__ import annotations
 
 import sys
+from collections.abc import Callable
 from types import CodeType, ModuleType
 from typing import Any, TypeVar
 
@@ -13,14 +14,19 @@ from dtype_autofix.core import engine
 
 _Function = TypeVar("_Function")
 
-is_tracing: Any = bool
+
+def _cannot_be_tracing_yet() -> bool:
+    return False
+
+
+is_tracing: Callable[[], bool] = _cannot_be_tracing_yet
+"""True only in code that dynamo is reading, and not in what it calls for real."""
 _set_eval_frame: Any = None
 _skip_code: Any = None
 _skipped: list[CodeType] = []
 
 
-def outside(function: Any, *args: Any) -> Any:
-    """Call `function` with dynamo's frame hook off."""
+def call_without_dynamo(function: Any, *args: Any) -> Any:
     if _set_eval_frame is None or is_tracing():
         return function(*args)
     previous = _set_eval_frame(None)
@@ -30,10 +36,12 @@ def outside(function: Any, *args: Any) -> Any:
         _set_eval_frame(previous)
 
 
-def skip_frames_of(function: Any) -> None:
-    _skipped.append(function.__code__)
+def skip_frames_of(function: _Function) -> _Function:
+    """For a function that healthy calls reach with dynamo's frame hook on."""
+    _skipped.append(code := function.__code__)  # type: ignore[attr-defined]
     if _skip_code:
-        _skip_code(function.__code__)
+        _skip_code(code)
+    return function
 
 
 def breaks_the_graph(function: _Function) -> _Function:
@@ -48,11 +56,28 @@ def runs_when_traced(function: _Function) -> _Function:
     return function
 
 
+def translator() -> Any:
+    """Dynamo's reader of bytecode, while it is compiling in this thread."""
+    converter = sys.modules.get("torch._dynamo.symbolic_convert")
+    return getattr(getattr(converter, "tls", None), "current_tx", None)
+
+
+def backend() -> str | None:
+    """The name of the backend of the torch.compile that is running in this thread, if one is."""
+    running = translator()
+    return running and str(getattr(running.output.compiler_fn, "__name__", ""))
+
+
+def keeps_torchs_kernels() -> bool:
+    """Inductor writes its own kernels for all but products, convolutions and attention, and they take any mix."""
+    return backend() != "inductor"
+
+
 def _adopt(dynamo: ModuleType) -> None:
     global is_tracing, _set_eval_frame, _skip_code
     torch = sys.modules["torch"]
     _skip_code = dynamo.eval_frame.skip_code
-    for code in (outside.__code__, *_skipped):
+    for code in (call_without_dynamo.__code__, *_skipped):
         _skip_code(code)
     is_tracing = getattr(getattr(torch, "compiler", None), "is_dynamo_compiling", None) or dynamo.is_compiling
     _set_eval_frame = torch._C._dynamo.eval_frame.set_eval_frame

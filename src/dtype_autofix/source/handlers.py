@@ -5,12 +5,14 @@ from __future__ import annotations
 import ast
 import dis
 import re
+import sys
 from collections.abc import Iterator, Sequence
-from types import CodeType, FrameType, ModuleType
+from types import CodeType
 from typing import Any, NamedTuple
 
-from dtype_autofix.core import registry, source
-from dtype_autofix.intercept import callers
+from dtype_autofix.core import registry
+from dtype_autofix.source import expressions, stack
+from dtype_autofix.source.statements import Statement, calling_statement
 
 _ASSERTING_MODULES = ("unittest.case", "_pytest.python_api", "_pytest.raises")
 _EXPECTING_CONTEXTS = re.compile(r"suppress|raises|assert_?raises\w*", re.IGNORECASE)
@@ -21,38 +23,39 @@ _MAX_VERDICTS = 4096
 _verdicts: dict[tuple[CodeType, int, type], bool] = {}
 
 
-def has_its_own(patch: str, error: Exception) -> bool:
-    if registry.patches()[patch].is_asked_for(registry.current_settings()):
+def caller_handles_error(patch: str, error: Exception) -> bool:
+    if registry.patches()[patch].is_asked_for():
         return False
-    frame = callers.calling_statement()
-    if (key := (frame.f_code, frame.f_lasti, type(error))) not in _verdicts:
+    caller = calling_statement()
+    if (key := (caller.f_code, caller.f_lasti, type(error))) not in _verdicts:
         if len(_verdicts) >= _MAX_VERDICTS:
             _verdicts.clear()
-        _verdicts[key] = _expects(frame, error)
+        _verdicts[key] = _expects(caller, error)
     return _verdicts[key]
 
 
-def _expects(frame: FrameType, error: Exception) -> bool:
-    if frame.f_globals.get("__name__") in _ASSERTING_MODULES and "raises" in "".join(_callers(frame)).lower():
+def _expects(caller: Statement, error: Exception) -> bool:
+    if caller.module in _ASSERTING_MODULES and _is_called_by_an_assertion():
         return True
-    if frame.f_code.co_name == "<lambda>":
+    if caller.f_code.co_name == "<lambda>":
         return False
-    if (tree := source.tree_of(frame)) is None:
-        return _may_have_a_handler(frame.f_code, frame.f_lasti)
-    for block in reversed(_enclosing(tree, frame.f_lineno)):
+    if (tree := expressions.tree_of(caller)) is None:
+        return _may_have_a_handler(caller.f_code, caller.f_lasti)
+    for block in reversed(_enclosing(tree, caller.f_lineno)):
         if isinstance(block, ast.With):
-            if any(_context_takes(item.context_expr, frame, error) for item in block.items):
+            if any(_context_takes(item.context_expr, caller, error) for item in block.items):
                 return True
             continue
-        handler = next((each for each in block.handlers if _takes(each.type, frame, error)), None)
+        handler = next((each for each in block.handlers if _takes(each.type, caller, error)), None)
         if handler and _ways_out(handler.body, _Message(str(error).lower(), _wordings_in(handler))) != {"raise"}:
             return True
     return False
 
 
-def _callers(frame: FrameType) -> Iterator[str]:
-    yield frame.f_code.co_name
-    yield frame.f_back.f_code.co_name if frame.f_back else ""
+def _is_called_by_an_assertion() -> bool:
+    """As in assertRaises(RuntimeError, torch.mm, a, b)."""
+    names = (each.f_code.co_name.lower() for each in stack.frames() if stack.module_name(each) in _ASSERTING_MODULES)
+    return any("raises" in name for name in names)
 
 
 def _enclosing(node: ast.AST, line: int) -> list[Any]:
@@ -79,30 +82,32 @@ def _spans(statements: Sequence[Any], line: int) -> bool:
     return statements[0].lineno <= line <= statements[-1].end_lineno
 
 
-def _context_takes(context: ast.expr, frame: FrameType, error: Exception) -> bool:
+def _context_takes(context: ast.expr, caller: Statement, error: Exception) -> bool:
     if not (isinstance(context, ast.Call) and _EXPECTING_CONTEXTS.fullmatch(_last_name(context.func))):
         return False
     kinds = context.args if _last_name(context.func) == "suppress" else context.args[:1]
-    return not kinds or any(_takes(kind, frame, error) for kind in kinds)
+    return not kinds or any(_takes(kind, caller, error) for kind in kinds)
 
 
-def _takes(kind: ast.expr | None, frame: FrameType, error: Exception) -> bool:
+def _takes(kind: ast.expr | None, caller: Statement, error: Exception) -> bool:
     if isinstance(kind, ast.Tuple):
-        return any(_takes(each, frame, error) for each in kind.elts)
+        return any(_takes(each, caller, error) for each in kind.elts)
     if kind is None or _MEMORY.search(ast.unparse(kind)):
         return kind is None
     try:
-        return isinstance(error, _value_of(kind, frame))
+        return isinstance(error, _value_of(kind, caller))
     except (KeyError, TypeError):  # It is a local or a computed value, so it may be anything.
         return True
 
 
-def _value_of(name: ast.expr, frame: FrameType) -> Any:
+def _value_of(name: ast.expr, caller: Statement) -> Any:
     """Without running any of the program's code."""
     if isinstance(name, ast.Attribute):
-        return vars(_value_of(name.value, frame))[name.attr]
-    imported = {key: value for key, value in getattr(frame, "f_locals", {}).items() if type(value) is ModuleType}
-    return {**frame.f_builtins, **frame.f_globals, **imported}[getattr(name, "id", "")]
+        return vars(_value_of(name.value, caller))[name.attr]
+    identifier = getattr(name, "id", "")
+    if identifier in caller.f_code.co_varnames:  # A function's own variable is known only if it names a module.
+        return sys.modules[identifier]
+    return {**caller.f_builtins, **caller.f_globals}[identifier]
 
 
 class _Message(NamedTuple):

@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
 import dtype_autofix
+from dtype_autofix.authoring import Decline, Plan, on_refusal
 from dtype_autofix.intercept import dispatch
 from helpers import needs, refused
 
@@ -39,10 +40,10 @@ def test_it_is_counted_and_not_refused_again(forward, monkeypatch):
 
 
 def test_a_rare_fault_is_refused_again_so_that_healthy_calls_need_no_look(forward, monkeypatch):
-    monkeypatch.setattr(dispatch, "repair", repair := mock.Mock(wraps=dispatch.repair))
+    monkeypatch.setattr(dispatch, "_is_refusal", refusals := mock.Mock(wraps=dispatch._is_refusal))
     for healthy_calls, expected in (5, 0), (30, 0), (100, 1), (5, 1):
         *_, want = [forward(X.float()) for _ in range(healthy_calls)]
-        assert torch.equal(forward(X), want) and repair.call_count == expected
+        assert torch.equal(forward(X), want) and refusals.call_count == expected
 
 
 def test_values_are_checked_each_time(forward):
@@ -80,6 +81,44 @@ def test_a_call_that_torch_accepts_is_not_repaired_after_one_that_it_refused(cal
     with torch.no_grad():
         first, second, third = (call(each) for each in (accepted, refused, accepted))
     assert second.dtype is torch.float32 and third.dtype is first.dtype
+
+
+@needs("torch", ">=2.6")
+def test_a_scalar_that_torch_promotes_is_not_repaired_after_a_vector_that_it_refused():
+    start, weight = torch.ones(2).bfloat16(), torch.full((2,), 0.5)
+    with torch.no_grad():
+        results = [torch.lerp(start, start, each) for each in (weight, weight[0])]
+    assert [each.dtype for each in results] == [torch.float32, torch.bfloat16]
+
+
+@pytest.mark.parametrize("is_the_default", [False, True])
+def test_a_fill_that_fits_another_dtype_is_left_as_it_is(is_the_default):
+    def filled(dtype):
+        torch.set_default_dtype(dtype if is_the_default else torch.float32)
+        return torch.full((2,), -1e9, dtype=None if is_the_default else dtype)[0].item()
+
+    with torch.no_grad():
+        assert [filled(dtype) for dtype in (torch.float16, torch.float32)] == [-65504, -1e9]
+
+
+def test_a_plan_is_replayed_only_if_its_rule_asks_for_that():
+    def make_whole(call):
+        index = call.get("index")
+        if not torch.equal(index, index.round()):
+            raise Decline("it has fractions.")
+        return Plan(call=call.replace(index=index.long()))
+
+    change = on_refusal(torch, {"gather": "input dim index"}, make_whole)
+    change.apply("a patch that reads values")
+    pick = lambda *index: torch.gather(torch.arange(3), 0, torch.tensor(index))  # noqa: E731
+    try:
+        with torch.no_grad():
+            for _ in range(2):
+                with pytest.raises((RuntimeError, IndexError), match="int"):
+                    pick(1.5, 2.9)
+                assert pick(1.0, 2.0).tolist() == [1, 2]
+    finally:
+        change.undo("a patch that reads values")
 
 
 def test_a_mode_sees_the_call_as_it_was_written(forward):

@@ -1,0 +1,64 @@
+"""The one module that a patch imports from. docs/adding-a-patch.md shows how its names fit together.
+
+A declaration is also read by the commands, which never import torch. So the helpers that need it load on first use.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING
+
+from dtype_autofix.context import dynamo
+from dtype_autofix.core import wordings
+from dtype_autofix.core.engine import Change
+from dtype_autofix.core.events import PREFIX, Concern, Repair, dtype_name, size_in_words
+from dtype_autofix.core.gates import has_release
+from dtype_autofix.core.registry import Advice, Patch
+from dtype_autofix.core.tensors import tensors_in
+from dtype_autofix.intercept.calls import Call, Decline, Function, Plan
+from dtype_autofix.intercept.faults import announce, warn_of
+from dtype_autofix.intercept.guard import DeliberateError, RetryInOuterRule
+from dtype_autofix.intercept.rules import after, before, on_refusal, reserve, spellings
+from dtype_autofix.intercept.views import View
+from dtype_autofix.source import stack
+
+if TYPE_CHECKING:
+    from dtype_autofix.context import autocast, tracers
+    from dtype_autofix.intercept import optimizers
+    from dtype_autofix.numerics import (
+        attention,
+        casting,
+        epsilon,
+        layers,
+        loaded_moments,
+        master_weights,
+        operands,
+        promotion,
+        values,
+    )
+else:
+
+    def __getattr__(name):
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        folder = {"autocast": "context", "tracers": "context", "optimizers": "intercept"}.get(name, "numerics")
+        return importlib.import_module(f"dtype_autofix.{folder}.{name}")
+
+
+# fmt: off
+__all__ = [  # noqa: RUF022 (grouped by use)
+    # The declaration.
+    "Patch", "Advice", "wordings",
+    # Which calls a rule sees.
+    "Change", "on_refusal", "before", "after", "reserve", "spellings", "has_release", "optimizers", "View",
+    # What a rule is given, and what it returns or raises.
+    "Call", "Function", "Plan", "Repair", "Decline", "DeliberateError", "RetryInOuterRule",
+    # What is said outside a plan.
+    "announce", "warn_of", "Concern", "PREFIX", "dtype_name", "size_in_words",
+    # What is going on around the call.
+    "autocast", "dynamo", "tracers", "stack",
+    # Arithmetic that several patches share.
+    "casting", "values", "operands", "promotion", "tensors_in",
+    "attention", "layers", "epsilon", "master_weights", "loaded_moments",
+]
+# fmt: on

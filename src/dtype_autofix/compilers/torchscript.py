@@ -1,0 +1,50 @@
+"""Lets torch.jit.script take a wrapper for its builtin, and torch.jit.trace name values as it does without one."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from types import ModuleType
+from typing import Any
+
+from dtype_autofix.compilers import originals
+from dtype_autofix.core import engine
+from dtype_autofix.intercept import targets
+from dtype_autofix.intercept.calls import AFTER, Call, Function, Plan
+from dtype_autofix.intercept.views import View
+from dtype_autofix.source import stack
+
+
+def register_wrappers() -> None:
+    engine.when_imported("torch.jit._builtins", _register_operators)
+    engine.when_imported("torch.jit._recursive", lambda jit: View(jit, "inspect", isfunction=_is_python).apply())
+    engine.when_imported("torch.jit._trace", _keep_the_names_of_values)
+
+
+def _register_operators(jit: ModuleType) -> None:
+    for wrapper, original in originals.by_wrapper().items():
+        if name := jit._find_builtin(original):
+            jit._register_builtin(wrapper, name)
+
+
+def _is_python(value: Any) -> bool:
+    return inspect.isfunction(value) and not originals.of(value)
+
+
+def _keep_the_names_of_values(trace: ModuleType) -> None:
+    if hasattr(trace, "_create_interpreter_name_lookup_fn"):
+        targets.add_internal_hook(trace, "_create_interpreter_name_lookup_fn", AFTER, _look_past_our_frames)
+
+
+def _look_past_our_frames(call: Call) -> Plan:
+    """The tracer names a value after the variable that holds it, some frames above the builtin's caller."""
+    arguments = inspect.signature(call.function).bind(*call.args, **call.kwargs)
+    arguments.apply_defaults()
+    return Plan(finish=lambda _: functools.partial(_name_of, call.function, *arguments.args))
+
+
+def _name_of(create_lookup: Function, frames_up: int, value: Any) -> str:
+    # Counted from this frame, which the lookup takes for the builtin's caller.
+    heights = (height for height, frame in enumerate(stack.frames(), 1) if not stack.is_ours(frame))
+    height = next((each for number, each in enumerate(heights) if number == frames_up), frames_up)
+    return create_lookup(height)(value)

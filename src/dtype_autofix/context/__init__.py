@@ -1,0 +1,1 @@
+"""What torch is doing around a call: compiling it, tracing it or autocasting it."""

@@ -1,0 +1,115 @@
+"""Repeats a repair without having the call refused again, since a refusal costs far more than most repairs.
+
+This is the hot path of a repaired program, so it asks no rule and does not walk the whole stack.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from dtype_autofix.context import autocast
+from dtype_autofix.core import events
+from dtype_autofix.intercept import faults
+from dtype_autofix.intercept.calls import UNTOUCHED, Call, Function, Plan, Rule
+from dtype_autofix.source.stack import Position
+
+_MOST_KEYS = 1024
+_MISSES_THAT_COST_A_REFUSAL = 32
+"""Every call of a target looks for its replays, so a fault that is rarer than this is cheaper without one."""
+_PLAIN_TENSORS = frozenset([Tensor, torch.nn.Parameter])
+_SEQUENCES = frozenset([list, tuple, torch.Size])
+_CONSTANTS = frozenset(
+    [type(None), type(...), bool, int, float, str, torch.dtype, torch.device, torch.layout, torch.memory_format]
+)
+_saved_tensor_hooks = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)
+
+
+class _Replay(NamedTuple):
+    casts: list[tuple[int | str, Function]]
+    finish: Function | None
+    repairs: list[events.Fault]
+
+
+class _NoKey(Exception):
+    """An argument can be neither compared nor kept, so there is no telling whether torch would refuse the call."""
+
+
+class Replays:
+    """The repairs that one target has made, by all that a refusal can depend on, and then by the user's statement.
+
+    The notice and the test for a fallback were about that statement.
+    """
+
+    def __init__(self) -> None:
+        self.known: dict[tuple[Any, ...], dict[Position, _Replay]] = {}
+        self._misses_in_a_row = 0
+
+    def forget(self) -> None:
+        self.known = {}
+
+    def add(self, call: Call, rule: Rule, plan: Plan) -> None:
+        if not plan.replayed_casts or call.tracer or _is_watched():
+            return
+        try:
+            key = _key(call.args, call.kwargs)
+        except _NoKey:
+            return
+        if len(self.known) >= _MOST_KEYS:
+            self.forget()
+        casts = [(call.place_of(name), cast) for name, cast in plan.replayed_casts.items()]
+        replay = _Replay(casts, plan.finish, faults.build_faults(plan, rule, call))
+        self.known[key] = {Position.of_this_call(): replay, **self.known.get(key, {})}
+        self._misses_in_a_row = 0
+
+    def run(self, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """If anything goes wrong, the call takes the long way, which knows what to do about it."""
+        try:
+            replays = {} if _is_watched() else self.known.get(_key(args, kwargs), {})
+            for position, (casts, finish, repairs) in replays.items():
+                if position.is_current():
+                    mended, keywords = list(args), dict(kwargs)
+                    for place, cast in casts:
+                        holder: Any = keywords if type(place) is str else mended
+                        holder[place] = cast(holder[place])
+                    result = function(*mended, **keywords)
+                    self._misses_in_a_row = 0
+                    for fault in repairs:
+                        events.publish(fault)
+                    return finish(result) if finish else result
+        except Exception:
+            pass
+        self._misses_in_a_row += 1
+        if self._misses_in_a_row > _MISSES_THAT_COST_A_REFUSAL:
+            self.forget()
+        return UNTOUCHED
+
+
+def _key(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+    lowered = torch._C._is_any_autocast_enabled() and (autocast.dtype_on("cpu"), autocast.dtype_on("cuda"))
+    return (lowered, torch.get_default_dtype(), *kwargs, _describe((*args, *kwargs.values())))
+
+
+def _describe(values: Any) -> tuple[Any, ...]:
+    """Sizes count, since torch promotes a scalar, and picks some kernels by size."""
+    parts: list[Any] = []
+    for value in values:
+        kind = type(value)
+        if kind in _PLAIN_TENSORS and not value.is_nested:
+            parts += value.dtype, value.shape, value.device, value.layout
+        elif kind in _CONSTANTS:
+            parts += kind, value
+        elif kind in _SEQUENCES:
+            parts += kind, _describe(value)
+        else:
+            raise _NoKey
+    return tuple(parts)
+
+
+def _is_watched() -> bool:
+    """A dispatch mode may accept the call. Checkpointing counts the tensors that a refused attempt saves."""
+    if torch._C._len_torch_dispatch_stack() or torch._C._is_tracing():
+        return True
+    return torch.is_grad_enabled() and (_saved_tensor_hooks is None or _saved_tensor_hooks(True) is not None)

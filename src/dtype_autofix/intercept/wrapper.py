@@ -1,0 +1,37 @@
+"""The one function that stands in the place of every target. It is the frame of ours that tracebacks show.
+
+It is a plain function, and not a wrapt proxy: torch.compile silently drops a proxy, and a bound one can be neither
+pickled nor copied.
+"""
+
+from __future__ import annotations
+
+import functools
+from types import FunctionType
+from typing import Any
+
+from dtype_autofix.context import dynamo
+from dtype_autofix.intercept.calls import UNTOUCHED, Function
+
+
+def build(target: Any, original: Function, name: str, namespace: dict[str, Any] | None = None) -> Function:
+    # The wrapper may be given another module's globals, so it uses none.
+    call_without_dynamo, untouched = dynamo.call_without_dynamo, UNTOUCHED
+
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        if (needs_precheck := target.needs_precheck) and needs_precheck(args, kwargs):
+            outcome = call_without_dynamo(target.precheck, args, kwargs)
+            if outcome is not untouched:
+                return outcome
+        try:
+            return original(*args, **kwargs) if kwargs else original(*args)
+        except Exception as error:
+            outcome = call_without_dynamo(target.repair, args, kwargs, error)
+            if outcome is untouched:
+                raise
+            return outcome
+
+    # Each wrapper gets code of its own, since dynamo tells functions apart by their code.
+    code = wrapper.__code__.replace(co_name=name)
+    named = FunctionType(code, namespace or globals(), name, None, wrapper.__closure__)
+    return dynamo.skip_frames_of(functools.update_wrapper(named, original))

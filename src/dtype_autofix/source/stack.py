@@ -1,0 +1,135 @@
+"""Every walk of the stack, and every read of a running frame's variables.
+
+Both can keep the program's tensors alive, so no other module does either for itself.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import os
+import sys
+from collections.abc import Iterator
+from types import CodeType, FrameType
+from typing import Any, NamedTuple
+
+from dtype_autofix.core.callsites import CallSite, site_at
+
+PACKAGE_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_USER, _INSTALLED, _LIBRARY, _OURS = range(4)
+# Known by name as well as by place, since they also run from checkouts and --target folders.
+_LIBRARIES = frozenset(
+    ["accelerate", "adapters", "bitsandbytes", "deepspeed", "numpy", "peft", "torch", "transformers"]
+)
+_USE_THE_SNAPSHOT = frozenset(["locals", "vars", "exec", "eval", "f_locals"])
+_ABOVE_THE_ASKER = 2
+
+
+def frames(start: FrameType | None = None) -> Iterator[FrameType]:
+    """Outwards from `start`, or from the caller of the function that asks.
+
+    A function that held its own frame would be a cycle, which keeps every frame above it alive, with its variables.
+    """
+    return _outwards_from(start or sys._getframe(_ABOVE_THE_ASKER))
+
+
+def _outwards_from(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def module_name(frame: Any) -> str:
+    return str(frame.f_globals.get("__name__"))
+
+
+def is_users(frame: Any) -> bool:
+    return _distance(frame.f_code.co_filename, module_name(frame)) == _USER
+
+
+def is_ours(frame: Any) -> bool:
+    return _distance(frame.f_code.co_filename, module_name(frame)) == _OURS
+
+
+@functools.lru_cache(maxsize=4096)
+def _distance(file: str, module: str) -> int:
+    """How far code is from being the user's own."""
+    if module != "__main__":
+        if file.startswith(PACKAGE_FOLDER) or module.startswith("dtype_autofix."):
+            return _OURS
+        if file.startswith("<") or module.partition(".")[0] in _LIBRARIES:
+            return _LIBRARY
+    import sysconfig  # It is slow to import, and a healthy program never gets here.
+
+    if "site-packages" in file or "dist-packages" in file or os.path.dirname(file) == sysconfig.get_path("scripts"):
+        return _INSTALLED
+    return _LIBRARY if file.startswith(os.path.dirname(os.__file__) + os.sep) else _USER
+
+
+def users_frame(start: FrameType | None = None) -> FrameType:
+    """The nearest frame of the user's own code. Failing that, of an installed package, and then of a library."""
+    nearest: dict[int, FrameType] = {}
+    for frame in frames(start):
+        if (distance := _distance(frame.f_code.co_filename, module_name(frame))) == _USER:
+            return frame
+        nearest.setdefault(distance, frame)
+    return nearest[min(nearest)]
+
+
+def users_site(start: FrameType | None = None) -> CallSite:
+    frame = users_frame(start)
+    return site_at(frame.f_code.co_filename, frame.f_lineno)
+
+
+def frames_outside() -> Iterator[FrameType]:
+    """Those that are not this package's, innermost first."""
+    return (frame for frame in frames() if not is_ours(frame))
+
+
+def nearest_outside() -> FrameType:
+    """The frame that called into this package. A thread that has no other gives the package's own."""
+    return next(frames_outside(), None) or users_frame()
+
+
+def callee_of(caller: FrameType) -> FrameType | None:
+    return next((frame for frame in frames() if frame.f_back is caller), None)
+
+
+def variables_of(frame: FrameType) -> dict[str, Any]:
+    """A copy of the frame's local variables, which leaves no reference to them in the frame.
+
+    Before Python 3.13, `f_locals` is a snapshot that the frame keeps, so a variable that is then deleted stays alive.
+    """
+    code = frame.f_code
+    if sys.version_info >= (3, 13) or not code.co_flags & inspect.CO_OPTIMIZED:
+        return dict(frame.f_locals)
+    if not _USE_THE_SNAPSHOT.isdisjoint(code.co_names):  # The function may hold it, and would see it change.
+        return {}
+    variables = dict(snapshot := frame.f_locals)
+    if frame.f_trace is None:  # A debugger writes the snapshot back into the variables.
+        snapshot.clear()
+    return variables
+
+
+class Position(NamedTuple):
+    """The user's instruction that led to a call. It can be checked without a walk of the whole stack."""
+
+    depth: int
+    """How many frames it is above the one that called into this package."""
+    code: CodeType
+    instruction: int
+
+    @classmethod
+    def of_this_call(cls) -> Position:
+        user = users_frame()
+        return cls(list(frames(nearest_outside())).index(user), user.f_code, user.f_lasti)
+
+    def is_current(self) -> bool:
+        own_frames, frame = 1, sys._getframe().f_back
+        while frame is not None and frame.f_code.co_filename.startswith(PACKAGE_FOLDER):
+            own_frames, frame = own_frames + 1, frame.f_back
+        try:
+            frame = sys._getframe(own_frames + self.depth)
+        except ValueError:
+            return False
+        return frame.f_code is self.code and frame.f_lasti == self.instruction
