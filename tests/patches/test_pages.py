@@ -1,12 +1,14 @@
 """The fix by hand on each page works: it is applied to the page's example, which then runs with the package off."""
 
 import re
+import shutil
 
 import pytest
 
+import dtype_autofix
 from dtype_autofix.advice import lines, pages
 from dtype_autofix.core import gates, registry
-from helpers import has, run_in_forks, shows_its_fault
+from helpers import ROOT, has, passes, run_code, run_in_forks, shows_its_fault
 
 WITHOUT_CODE = {
     *("deepspeed_bloom_mask", "deepspeed_zero_nonfinite"),  # The fix is another release, which `nox -s gates` runs.
@@ -57,3 +59,21 @@ def test_the_example_of_a_topic_fails_and_leads_to_its_page(name):
     with pytest.raises(Exception) as caught:
         exec("\n".join(["import torch", *hunks_of(name)[0][0]]), {})
     assert lines.advice_for(caught.value)[-1].endswith(f"explain {name}")
+
+
+def test_the_example_for_authors_works_and_is_asked_at_every_call(tmp_path):
+    shutil.copytree(dtype_autofix.__path__[0], package := tmp_path / "dtype_autofix")
+    for path, code in re.findall(r"```python\n# (\S+)\n(.*?)```", (ROOT / "docs/adding-a-patch.md").read_text(), re.S):
+        (package / path).parent.mkdir(exist_ok=True)
+        (package / path).write_text(code)
+    code = """
+        import torch
+        def pick(*index): return torch.gather(torch.arange(3), 0, torch.tensor(index)).tolist()
+        torch.set_grad_enabled(False)
+        for index in [(1.5, 2.9), (1.0, 2.0)] * 2:
+            try: print(pick(*index))
+            except (RuntimeError, IndexError) as error: print(error.__notes__[0].rpartition(": ")[2])
+    """
+    done = passes(run_code(code, PYTHONPATH=tmp_path))
+    assert done.stdout.splitlines() == ["an index has a fraction.", "[1, 2]"] * 2
+    assert done.stderr.count("torch_whole_indices at") == 1

@@ -11,7 +11,6 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
 import dtype_autofix
-from dtype_autofix.authoring import Decline, Plan, on_refusal
 from dtype_autofix.intercept import dispatch
 from helpers import needs, refused
 
@@ -99,26 +98,6 @@ def test_a_fill_that_fits_another_dtype_is_left_as_it_is(is_the_default):
 
     with torch.no_grad():
         assert [filled(dtype) for dtype in (torch.float16, torch.float32)] == [-65504, -1e9]
-
-
-def test_a_plan_is_replayed_only_if_its_rule_asks_for_that():
-    def make_whole(call):
-        index = call.get("index")
-        if not torch.equal(index, index.round()):
-            raise Decline("it has fractions.")
-        return Plan(call=call.replace(index=index.long()))
-
-    change = on_refusal(torch, {"gather": "input dim index"}, make_whole)
-    change.apply("a patch that reads values")
-    pick = lambda *index: torch.gather(torch.arange(3), 0, torch.tensor(index))  # noqa: E731
-    try:
-        with torch.no_grad():
-            for _ in range(2):
-                with pytest.raises((RuntimeError, IndexError), match="int"):
-                    pick(1.5, 2.9)
-                assert pick(1.0, 2.0).tolist() == [1, 2]
-    finally:
-        change.undo("a patch that reads values")
 
 
 def test_a_mode_sees_the_call_as_it_was_written(forward):
