@@ -40,7 +40,13 @@ def changes(module: ModuleType) -> list[Change]:
 
 
 def _awaits_its_verdict(optimizer: Any) -> bool:
-    return _measurements.get(optimizer, True) is not None
+    if optimizer not in _measurements:
+        _measurements[optimizer] = _Measurement() if _groups_with_bfloat16(optimizer) else None
+    return _is_being_measured(optimizer)
+
+
+def _groups_with_bfloat16(optimizer: Any) -> list[dict[str, Any]]:
+    return [group for group in optimizer.param_groups if any(w.dtype is torch.bfloat16 for w in group["params"])]
 
 
 def _is_being_measured(optimizer: Any) -> bool:
@@ -49,8 +55,7 @@ def _is_being_measured(optimizer: Any) -> bool:
 
 def _take_sample(call: Call) -> None:
     optimizer = call.get("optimizer")
-    groups = [group for group in optimizer.param_groups if any(w.dtype is torch.bfloat16 for w in group["params"])]
-    measurement = _measurements.get(optimizer) or _Measurement()
+    groups, measurement = _groups_with_bfloat16(optimizer), _measurements[optimizer]
     _measurements[optimizer] = None  # If anything below raises, the optimizer is not looked at again.
     if not groups or not _rounds_its_updates(optimizer) or not all(_is_readable(group.get("lr")) for group in groups):
         return

@@ -22,6 +22,9 @@ from dtype_autofix.authoring import (
     values,
 )
 
+_FLOAT16_MAX = torch.finfo(torch.float16).max
+_MEAN = 1
+"""How torch's builtins are told the reduction."""
 _REPAIR = Repair("a loss whose sum or count overflowed", torch.float16, torch.float32)
 _FEWEST_TERMS = 1024
 """Fewer terms overflow only if their mean is over 64, which is not worth waiting for the device at every call."""
@@ -61,15 +64,29 @@ def _redo(call: Call) -> Plan | None:
     if not operands.floats_of(call) or (terms := _terms(call)) < _FEWEST_TERMS:
         return None
     with torch.no_grad(), values.unobserved():
-        value = values.read(loss)
-        count_can_overflow = terms > torch.finfo(torch.float16).max or call.get("weight") is not None
-        if value is None or (math.isfinite(value) and not (value == 0 and count_can_overflow)):
+        # CUDA divides in float32, so its value is right. But it keeps the divisor in float16 for backward.
+        measures = values.read(torch.stack([loss.float(), _divisor_in_backward(call, terms).half().float()]))
+        if measures is None:
+            return None
+        value, divisor = measures
+        count_can_overflow = terms > _FLOAT16_MAX or call.get("weight") is not None
+        if math.isfinite(value) and not (value == 0 and count_can_overflow) and not math.isinf(divisor):
             return None
         right = _in_float32(call).run().item()
     # A loss that is NaN in float32 too has another cause. One that rounds to 0 in float16 was right.
     if not math.isfinite(right) or (value == 0 and abs(right) <= casting.LARGEST_THAT_IS_ZERO_IN_FLOAT16):
         return None
     return Plan([_REPAIR], call=_in_float32(call))
+
+
+def _divisor_in_backward(call: Call, terms: int) -> torch.Tensor:
+    """The number of class ids that count in a mean, or the sum of their weights. 0 where that is of no concern."""
+    ids, weight, ignored = call.get("target"), call.get("weight"), call.get("ignore_index")
+    is_a_mean_over_ids = ignored is not None and call.get("reduction") == _MEAN and not ids.is_floating_point()
+    if not (is_a_mean_over_ids and call.result.requires_grad and (weight is not None or terms > _FLOAT16_MAX)):
+        return call.result.new_zeros(())
+    counts = ids.long() != ignored
+    return (counts if weight is None else weight.float()[ids.long() * counts] * counts).sum()
 
 
 def _terms(call: Call) -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from types import ModuleType
 from typing import Any
@@ -13,7 +14,9 @@ from dtype_autofix.authoring import Call, Change, Plan, casting, loaded_moments,
 
 def changes(module: ModuleType) -> list[Change]:
     scaler = getattr(torch.amp, "GradScaler", torch.cuda.amp.GradScaler)
-    return [on_refusal(scaler, "unscale_", _make_weights_float32), *loaded_moments.changes()]
+    # For a fused optimizer, `step` skips `unscale_` and runs the same kernel through the second of these.
+    table = dict.fromkeys(["unscale_", "_check_inf_per_device"], "")
+    return [on_refusal(scaler, table, _make_weights_float32), *loaded_moments.changes()]
 
 
 def _make_weights_float32(call: Call) -> Plan | None:
@@ -22,10 +25,12 @@ def _make_weights_float32(call: Call) -> Plan | None:
     is_early = "unscale FP16" in str(call.error)
     if not is_early and "BFloat16" not in str(call.error):
         return None
-    weights = [weight for weight in master_weights.trainable(optimizer, casting.HALVES) if is_refused(weight)]
+    is_refused = functools.partial(_is_refused, lacks_bfloat16=not is_early)
+    weights = list(filter(is_refused, master_weights.trainable(optimizer, casting.HALVES)))
     if not weights:
         return None
-    unscaled = [] if is_early else _unscaled_before_the_refusal(optimizer)
+    has_unscaled = not is_early and call.function.__name__ == "unscale_"
+    unscaled = _unscaled_before_the_refusal(optimizer) if has_unscaled else []
     while hasattr(optimizer, "optimizer"):  # accelerate and Lightning hand over a wrapper.
         optimizer = optimizer.optimizer
     plan, scale = master_weights.plan(optimizer, weights), scaler.get_scale()
@@ -39,9 +44,9 @@ def _make_weights_float32(call: Call) -> Plan | None:
     return plan._replace(commit=commit)
 
 
-def is_refused(weight: torch.Tensor) -> bool:
+def _is_refused(weight: torch.Tensor, lacks_bfloat16: bool = True) -> bool:
     """There is a bfloat16 kernel for the CPU, and none for CUDA."""
-    return weight.dtype is torch.float16 or (weight.dtype is torch.bfloat16 and not weight.is_cpu)
+    return weight.dtype is torch.float16 or (weight.dtype is torch.bfloat16 and (lacks_bfloat16 or not weight.is_cpu))
 
 
 def _unscaled_before_the_refusal(optimizer: Any) -> list[torch.Tensor]:
@@ -51,4 +56,4 @@ def _unscaled_before_the_refusal(optimizer: Any) -> list[torch.Tensor]:
         if weight.grad is not None:
             batches.setdefault(weight.device, {}).setdefault(weight.dtype, []).append(weight)
     in_order = (weight for by_dtype in batches.values() for batch in by_dtype.values() for weight in batch)
-    return list(itertools.takewhile(lambda weight: not is_refused(weight), in_order))
+    return list(itertools.takewhile(lambda weight: not _is_refused(weight), in_order))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import threading
 from types import ModuleType
 from typing import Any
 
@@ -22,11 +23,14 @@ from dtype_autofix.authoring import (
     operands,
     spellings,
     tensors_in,
+    tracers,
 )
 
 from . import tables
 
 _FASTER = "load the model in float32, or move it to a GPU. Either is far faster than float16 on this CPU."
+_BINOMIAL = {"binomial": "count prob generator"}
+_last_draw = threading.local()
 _RUNNING_STATISTICS = {"batch_norm": (3, 4), "instance_norm": (3, 4)}
 
 
@@ -41,11 +45,30 @@ def changes(module: ModuleType) -> list[Change]:
         where_refused(tables.STAY_FLOAT32, _widen),
         where_refused(tables.COME_BACK, _widen_and_cast_back),
         before(torch, dropouts, _widen_and_cast_back, when=_drops_float16, skip_if_caught=True),
+        before(torch, _BINOMIAL, _note_random_state, when=_has_half_counts),
+        on_refusal(torch, _BINOMIAL, _widen_and_rewind, skip_if_caught=True),
     ]
 
 
 def _drops_float16(input: Any = None, p: float = 0, train: bool = False) -> bool:
     return train and 0 < p < 1 and casting.is_float16_on_the_cpu(input) and input.numel() > 0
+
+
+def _has_half_counts(count: Any = None, *_: Any, **__: Any) -> bool:
+    return casting.is_plain(count) and count.dtype in casting.HALVES and not tracers.values_are_hidden(count)
+
+
+def _note_random_state(call: Call) -> None:
+    """CUDA's binomial moves the generator on before it refuses a dtype, and releases differ in what they refuse."""
+    count = call.get("count")
+    default = torch.cuda.default_generators[count.device.index] if count.is_cuda else torch.default_generator
+    generator = call.get("generator") or default
+    _last_draw.rewind = functools.partial(generator.set_state, generator.get_state())
+
+
+def _widen_and_rewind(call: Call) -> Plan | None:
+    plan, rewind = _widen(call), vars(_last_draw).pop("rewind", None)
+    return plan and plan._replace(commit=rewind if _has_half_counts(call.get("count")) else None)
 
 
 def _half_of(call: Call) -> torch.dtype | None:

@@ -32,7 +32,7 @@ STAY_FLOAT32 = {
         special.hermite_polynomial_h special.hermite_polynomial_he special.laguerre_polynomial_l
         special.legendre_polynomial_p
 
-        _standard_gamma _sample_dirichlet binomial
+        _standard_gamma _sample_dirichlet
         cdist pdist quantile nanquantile histc histogram histogramdd
         ctc_loss _C._nn.multi_margin_loss _C._nn.multilabel_margin_loss
     """,

@@ -6,7 +6,7 @@ from types import ModuleType
 
 import torch
 
-from dtype_autofix.authoring import Call, Change, Decline, Plan, casting, on_refusal, spellings
+from dtype_autofix.authoring import Call, Change, Decline, Plan, casting, on_refusal, risks, signals, spellings
 
 # The destination comes first and the source last.
 _WRITES = {
@@ -37,4 +37,12 @@ def _cast_source(call: Call) -> Plan | None:
     if destination.dtype not in casting.FLOATS:
         return None
     repair = casting.repair_of("the source of an indexed write", source.dtype, destination.dtype)
-    return Plan([repair], replayed_casts={call.names[-1]: casting.to(destination.dtype)})
+    signals.require_kept(call, call.names[-1:], destination.dtype)
+    risk = risks.of_a_total(destination.dtype) if _adds(call) else ""
+    return Plan([repair.at_the_risk(risk)], replayed_casts={call.names[-1]: casting.to(destination.dtype)})
+
+
+def _adds(call: Call) -> bool:
+    """The option that says so, `accumulate` or `reduce`, comes after the source."""
+    options = [*call.args[len(call.names) :][:1], call.kwargs.get("accumulate"), call.kwargs.get("reduce")]
+    return "_add" in call.function.__name__ or any(option in (True, "sum", "add", "mean") for option in options)

@@ -12,6 +12,7 @@ import torch
 
 from dtype_autofix.authoring import Call, Change, Decline, Plan, Repair, casting, on_refusal, spellings, values
 
+_IMAGE = "this is a uint8 image, and 0..1 would leave two of its 256 shades. Divide it by 255 first."
 _NOT_WHOLE = "a bound is not a whole number that the tensor's dtype can hold. Round it the way that you mean."
 
 
@@ -27,9 +28,15 @@ def _make_bounds_whole(call: Call) -> Plan | None:
         return None
     names = [name for name in call.names[1:] if _is_a_float(call.get(name))]
     casts = {name: functools.partial(_as_integer, tensor.dtype, name) for name in names}
-    return (
-        Plan([Repair("a bound that is a whole number", "float", tensor.dtype)], replayed_casts=casts) if casts else None
-    )
+    if not casts:
+        return None
+    repairs = [Repair("a bound that is a whole number", "float", tensor.dtype)]
+    if not casting.may_be_an_image(tensor):
+        return Plan(repairs, replayed_casts=casts)
+    mended = call.with_casts(casts)
+    if (top := mended.get("max")) is not None:
+        values.require(((tensor <= 1) | (top != 1)).all(), tensor, _IMAGE)
+    return Plan(repairs, call=mended)
 
 
 def _is_a_float(bound: Any) -> bool:

@@ -7,18 +7,31 @@ from typing import Any
 
 import torch
 
-from dtype_autofix.authoring import Call, Change, Plan, casting, dynamo, has_release, layers, on_refusal
+from dtype_autofix.authoring import (
+    Call,
+    Change,
+    Plan,
+    before,
+    casting,
+    dynamo,
+    has_release,
+    layers,
+    on_refusal,
+    signals,
+)
 
-from . import attention, recurrent
+from . import multihead, recurrent
 
 _INPUTS = ("input", "input1", "input2", "per_sample_weights")
 _PRODUCTS = {
     **dict.fromkeys(["nn.functional.linear", "conv1d", "conv2d", "conv3d"], "input weight bias"),
     **dict.fromkeys(["conv_transpose1d", "conv_transpose2d", "conv_transpose3d"], "input weight bias"),
 }
+_BATCH_NORMS = dict.fromkeys(["batch_norm", "native_batch_norm"], "input weight bias running_mean running_var training")
 _NORMS = {
     **dict.fromkeys(["layer_norm", "native_layer_norm"], "input normalized_shape weight bias"),
-    **dict.fromkeys(["batch_norm", "instance_norm", "native_batch_norm"], "input weight bias running_mean running_var"),
+    **_BATCH_NORMS,
+    "instance_norm": "input weight bias running_mean running_var",
     "group_norm": "input num_groups weight bias",
     "native_group_norm": "input weight bias",
     "rms_norm": "input normalized_shape weight",
@@ -36,9 +49,10 @@ def changes(module: ModuleType) -> list[Change]:
     return [
         on_refusal(torch, _PRODUCTS, _cast_inputs, will_refuse=_product_will_refuse, skip_if_caught=True),
         on_refusal(torch, _NORMS, _cast_input_of_norm, will_refuse=_norm_will_refuse, skip_if_caught=True),
+        before(torch, _BATCH_NORMS, _cast_ahead_of_the_statistics, when=_may_spoil_statistics, skip_if_caught=True),
         on_refusal(torch, _OTHERS, _cast_inputs, skip_if_caught=True),
         on_refusal(torch, {"addmm": "bias input weight"}, _cast_input_of_conv1d, will_refuse=_product_will_refuse),
-        *attention.changes(),
+        *multihead.changes(),
         *recurrent.changes(),
     ]
 
@@ -57,7 +71,10 @@ def _cast_inputs(call: Call, names: tuple[str, ...] = (*_INPUTS, "bias")) -> Pla
     odd = {name: call.get(name).dtype for name in names if _is_mixed(call.get(name), weight)}
     subjects = {"a layer's bias" if name == "bias" else "a layer's input": dtype for name, dtype in odd.items()}
     repairs = [casting.repair_of(subject, dtype, weight.dtype) for subject, dtype in subjects.items()]
-    return Plan(repairs, replayed_casts=dict.fromkeys(odd, casting.to(weight.dtype))) if odd else None
+    if not odd:
+        return None
+    signals.require_kept(call, odd, weight.dtype)
+    return Plan(repairs, replayed_casts=dict.fromkeys(odd, casting.to(weight.dtype)))
 
 
 def _product_will_refuse(call: Call) -> bool:
@@ -80,7 +97,38 @@ def _norm_will_refuse(call: Call) -> bool:
         return False
     if name == "instance_norm" and call.get("weight") is None and has_release("torch", ">=2.10"):
         return False  # Later releases cast the running statistics.
+    if name in _BATCH_NORMS and not input.is_cpu:
+        return _is_beyond_cudas_batch_norm(input, *map(call.get, ("weight", "bias", "running_mean")))
     return input.is_cpu or casting.is_sure_to_be_refused(input, weight)  # The CPU's autocast leaves norms alone.
+
+
+def _may_spoil_statistics(
+    input: Any = None,
+    weight: Any = None,
+    bias: Any = None,
+    running_mean: Any = None,
+    running_var: Any = None,
+    training: Any = False,
+    *_: Any,
+    **__: Any,
+) -> bool:
+    """CUDA's batch norm moves the running statistics first, and compares the dtypes afterwards."""
+    moves_statistics = training is True and isinstance(running_mean, torch.Tensor) and isinstance(input, torch.Tensor)
+    return moves_statistics and _is_beyond_cudas_batch_norm(input, weight, bias, running_mean)
+
+
+def _is_beyond_cudas_batch_norm(input: Any, weight: Any, bias: Any, running_mean: Any) -> bool:
+    """It computes in float32, or in float64 for such input, and reads its other operands without converting them."""
+    computed_in = torch.float64 if input.dtype is torch.float64 else torch.float32
+    for each in weight, bias:
+        if each is not None and each.dtype is not input.dtype and each.dtype is not computed_in:
+            return True
+    return running_mean is not None and (running_mean.dtype is torch.float64) != (computed_in is torch.float64)
+
+
+def _cast_ahead_of_the_statistics(call: Call) -> Plan | None:
+    """A graph's kernels may take any mix, so there `_norm_will_refuse` decides."""
+    return None if call.tracer == "graph" else _cast_input_of_norm(call)
 
 
 def _cast_input_of_conv1d(call: Call) -> Plan | None:

@@ -6,13 +6,29 @@ the operands in one dtype, and the repair is announced when that gradient is com
 
 from __future__ import annotations
 
+import contextlib
 from typing import Any
 
 import torch
 
-from dtype_autofix.authoring import Call, Change, Plan, Repair, after, announce, casting, dynamo, has_release, stack
+from dtype_autofix.authoring import (
+    Call,
+    Change,
+    Concern,
+    Decline,
+    Plan,
+    Repair,
+    after,
+    announce,
+    casting,
+    dynamo,
+    has_release,
+    stack,
+    values,
+    warn_of,
+)
 
-from . import PATCH
+from . import PATCH, targets
 
 _REFUSE_MIXED_ON = {"_C._nn.mse_loss": "<2.12", "_C._nn.huber_loss": "<2.16"}
 _REFUSE_FLOAT16_ON = {"_C._nn.mse_loss": "<2.6", "_C._nn.smooth_l1_loss": "<2.10"}
@@ -57,6 +73,11 @@ def _give_a_gradient(call: Call) -> Plan | None:
         return None
     if not dynamo.keeps_torchs_kernels():
         return None
+    try:
+        target = _checked_target(call)
+    except Decline as reason:
+        _explain_in_backward(call, str(reason))
+        return None
     dtype = torch.promote_types(torch.promote_types(input.dtype, target.dtype), torch.float32)
     mended = call.replace(input=input.to(dtype), target=target.to(dtype)).run().to(loss.dtype, copy=True)
     mended.detach().copy_(loss.detach())
@@ -69,3 +90,22 @@ def _give_a_gradient(call: Call) -> Plan | None:
     # Not a hook on the tensor, of which torch.save would warn.
     mended.grad_fn.register_prehook(lambda _: announce(PATCH.id, repair, site))
     return Plan(finish=lambda _: mended)
+
+
+def _checked_target(call: Call) -> torch.Tensor:
+    target = call.get("target")
+    if target.is_floating_point():
+        return target
+    with contextlib.nullcontext() if call.tracer in ("graph", "jit") else values.unobserved():
+        checked = targets.checked(call)
+    return target if checked is None else checked
+
+
+def _explain_in_backward(call: Call, reason: str) -> None:
+    """An error from backward passes through no wrapper, so its reason is given just before it."""
+    if call.tracer not in ("graph", "jit"):
+        message = f"backward is about to refuse this loss's target. Not repaired: {reason}"
+        concern = Concern(
+            "warning", "a loss's target", call.get("target").dtype, message, "scale or recode the target."
+        )
+        call.result.grad_fn.register_prehook(lambda _: warn_of(PATCH.id, concern))

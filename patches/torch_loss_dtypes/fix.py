@@ -7,7 +7,7 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from dtype_autofix.authoring import Call, Change, Plan, Repair, casting, dynamo, on_refusal
+from dtype_autofix.authoring import Call, Change, Plan, Repair, casting, dynamo, on_refusal, risks, signals
 
 from . import backward, targets
 
@@ -64,14 +64,18 @@ def _mend_floats(call: Call) -> Plan | None:
     # With one float dtype throughout, the fault is a missing kernel.
     if not all(map(casting.is_float, operands.values())) or len({each.dtype for each in operands.values()}) < 2:
         return None
+    targets.require_the_right_order(call)
     dtype = _real_dtype(call)
     odd = {name: operand for name, operand in operands.items() if operand.dtype is not dtype}
+    signals.require_kept(call, odd, dtype)
     repairs = [casting.repair_of(f"a loss's {name}", operand.dtype, dtype) for name, operand in odd.items()]
     return Plan(repairs, replayed_casts=dict.fromkeys(odd, casting.to(dtype)))
 
 
 def _mend_integers(call: Call) -> Plan | None:
     repairs, mended = [], {}
+    if casting.is_plain(call.get("input")) and call.get("input").dtype not in casting.FLOATS:
+        targets.require_the_right_order(call)
     for name, operand in _operands(call).items():
         if operand.dtype not in (*casting.IDS, torch.bool):
             continue
@@ -80,8 +84,10 @@ def _mend_integers(call: Call) -> Plan | None:
         else:
             dtype, value = _real_dtype(call), targets.checked(call) if name == "target" else None
         if operand.dtype is not dtype:
+            targets.require_the_right_order(call)
             lossy = value is None and casting.rounds_integers(operand, dtype)
-            repairs.append(Repair(f"a loss's {name}", operand.dtype, dtype, lossy))
+            risk = risks.of_ids(operand.dtype, targets.number_of_classes(call)) if dtype is torch.int64 else ""
+            repairs.append(Repair(f"a loss's {name}", operand.dtype, dtype, lossy).at_the_risk(risk))
             mended[name] = (operand if value is None else value).to(dtype)
     return Plan(repairs, call=call.replace(**mended)) if mended else None
 

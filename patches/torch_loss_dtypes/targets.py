@@ -5,9 +5,16 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from dtype_autofix.authoring import Call, Decline, values
+from dtype_autofix.authoring import Call, Decline, casting, values
 
 _TAKE_CLASS_IDS = ("cross_entropy_loss", "nll_loss_nd", "multi_margin_loss")
+_REGRESSIONS = ("mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss")
+_SYMMETRIC = (*_REGRESSIONS, "soft_margin_loss")
+_SWAPPED = (
+    "the target needs a gradient and the input does not, so the arguments seem to be swapped. torch takes the "
+    "prediction first."
+)
+_IMAGE = "the target is a uint8 image. Pass target / 255 for predictions in 0..1, or target.float() for 0..255."
 _NOT_BINARY = "the targets are not all 0 or 1. Class numbers belong in cross_entropy."
 _NOT_ONE_HOT = "the integer targets are neither class ids nor one-hot rows."
 _NOT_A_DISTRIBUTION = "kl_div takes a distribution, and these integers are none. Class ids belong in cross_entropy."
@@ -19,14 +26,28 @@ def are_class_ids(call: Call) -> bool:
     return call.function.__name__ in _TAKE_CLASS_IDS and call.get("target").dim() < call.get("input").dim()
 
 
+def require_the_right_order(call: Call) -> None:
+    input, target = call.get("input"), call.get("target")
+    is_swapped = casting.is_plain(target) and target.requires_grad and not input.requires_grad
+    if is_swapped and call.function.__name__ not in _SYMMETRIC:
+        raise Decline(_SWAPPED)
+
+
+def number_of_classes(call: Call) -> int:
+    logits = call.get("input")
+    return logits.size(min(1, logits.dim() - 1))
+
+
 def class_ids(call: Call) -> Tensor:
     """As int64. In an unsigned dtype, the -100 that a model pads its labels with has wrapped around."""
-    target, logits, ignored = call.get("target"), call.get("input"), call.get("ignore_index")
+    target, ignored = call.get("target"), call.get("ignore_index")
+    if target.dtype is torch.bool and call.function.__name__ == "multilabel_margin_loss":
+        raise Decline("this loss takes rows of class ids that end in -1, and bool targets would be read as 0 and 1.")
     ids = target.long()
     if target.dtype is torch.bool or target.dtype.is_signed or not isinstance(ignored, int) or ignored >= 0:
         return ids
     wrapped = ignored % (torch.iinfo(target.dtype).max + 1)
-    if wrapped >= logits.size(min(1, logits.dim() - 1)):
+    if wrapped >= number_of_classes(call):
         return ids.masked_fill(ids == wrapped, ignored)
     if target.dtype is torch.uint8:  # torch takes bytes in some shapes, and reads this value as a class there.
         return ids
@@ -36,8 +57,12 @@ def class_ids(call: Call) -> Tensor:
 
 
 def checked(call: Call) -> Tensor | None:
-    """The targets of a loss that takes probabilities, if they are such. None for a loss that takes any number."""
+    """The targets, if they are what the loss takes. None where any number will do."""
     loss, target = call.function.__name__, call.get("target")
+    if loss == "soft_margin_loss" and target.dtype is torch.bool:
+        raise Decline("this loss takes targets of -1 and 1, and False would be 0. Pass target.float() * 2 - 1.")
+    if loss in _REGRESSIONS and casting.may_be_an_image(target):
+        return values.require((target <= 1).all(), target, _IMAGE)
     if loss.startswith("binary_cross_entropy"):
         return values.require_zeros_and_ones(target, _NOT_BINARY)
     if loss in _TAKE_CLASS_IDS:

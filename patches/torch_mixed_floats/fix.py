@@ -16,7 +16,7 @@ _OPERATORS = """
     grid_sampler grid_sampler_2d grid_sampler_3d cdist quantile nanquantile histogram histogramdd
     allclose isclose heaviside complex polar meshgrid cartesian_prod stft istft
     cholesky_solve lu_solve triangular_solve ormqr orgqr
-    linalg.solve linalg.solve_ex linalg.solve_triangular linalg.lstsq linalg.lu_solve linalg.ldl_solve
+    linalg.solve linalg.solve_ex linalg.solve_triangular linalg.lu_solve linalg.ldl_solve
     linalg.tensorsolve linalg.householder_product linalg.pinv linalg.matrix_rank
 """
 _LERPS_OF_LISTS = dict.fromkeys(["_foreach_lerp", "_foreach_lerp_"], "self tensors1 weight")
@@ -26,12 +26,26 @@ def changes(module: ModuleType) -> list[Change]:
     return [
         on_refusal(torch, spellings(torch, _OPERATORS), _promote, skip_if_caught=True),
         on_refusal(torch, spellings(torch, "lerp"), _promote_lerp, skip_if_caught=True),
+        on_refusal(torch, {"linalg.lstsq": "input b rcond"}, _promote_least_squares, skip_if_caught=True),
         on_refusal(torch, _LERPS_OF_LISTS, _promote_each_lerp, skip_if_caught=True),
     ]
 
 
 def _promote(call: Call) -> Plan | None:
     return promotion.plan("an operand", call)
+
+
+def _promote_least_squares(call: Call) -> Plan | None:
+    """The default cut-off for the rank follows the dtype. float64's would take float32's rounding for signal."""
+    plan, matrix = _promote(call), call.get("input")
+    if not (plan and plan.replayed_casts) or call.get("rcond") is not None or matrix is None or matrix.dim() < 2:
+        return plan
+    mended = call.with_casts(plan.replayed_casts)
+    if matrix.dtype is torch.float64 or mended.get("input").dtype is not torch.float64:
+        return plan
+    rcond = torch.finfo(torch.float32).eps * max(matrix.shape[-2:])
+    then = "Also pass rcond=torch.finfo(torch.float32).eps * max(A.shape[-2:])."
+    return Plan([plan.repairs[0]._replace(then=then)], call=mended.replace(rcond=rcond))
 
 
 def _promote_lerp(call: Call) -> Plan | None:

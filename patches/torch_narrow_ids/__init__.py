@@ -10,7 +10,7 @@ PATCH = Patch(
         __name__,
         errors=(rf"scalar types {wordings.NARROW_IDS}",),
         meaning="ids are stored in an integer dtype that this operator does not take.",
-        by_hand="pass ids.long(), which is exact.",
+        by_hand="pass ids.long().",
         left_alone="ids are widened for embeddings, gather and losses. Indexing with [] is too frequent to be wrapped.",
         keywords="uint16 uint32 int16 unsigned embedding token",
         shared_errors=wordings.NOT_AN_INDEX,

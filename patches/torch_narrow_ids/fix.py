@@ -6,7 +6,7 @@ from types import ModuleType
 
 import torch
 
-from dtype_autofix.authoring import Call, Change, Plan, Repair, casting, on_refusal, spellings, tensors_in
+from dtype_autofix.authoring import Call, Change, Plan, Repair, casting, on_refusal, risks, spellings, tensors_in
 
 from . import generation
 
@@ -21,9 +21,9 @@ def changes(module: ModuleType) -> list[Change]:
         return generation.changes(module)
     look_ups = {
         **dict.fromkeys(["embedding", "embedding_renorm_"], "weight indices"),
-        "nn.functional.one_hot": "indices",
+        "nn.functional.one_hot": "indices num_classes",
         **spellings(torch, _INDEXERS, "input dim index"),
-        **spellings(torch, "take_along_dim", "input indices"),
+        **spellings(torch, "take_along_dim", "input indices dim"),
     }
     return [
         on_refusal(torch, look_ups, _widen, skip_if_caught=True),
@@ -39,8 +39,20 @@ def _widen(call: Call, names: tuple[str, ...] = _IDS) -> Plan | None:
         names = ("input",)
     given = {name: ids.dtype for name in names if casting.is_plain(ids := call.get(name))}
     narrow = {name: dtype for name, dtype in given.items() if dtype in casting.IDS and dtype is not torch.int64}
-    repairs = [Repair("ids", dtype, torch.int64) for dtype in dict.fromkeys(narrow.values())]
+    choices, ids = _number_of_choices(call), [dtype for name, dtype in narrow.items() if name != "offsets"]
+    repairs = [
+        Repair("ids", dtype, torch.int64).at_the_risk(risks.of_ids(dtype, choices) if dtype in ids else "")
+        for dtype in dict.fromkeys(narrow.values())
+    ]
     return Plan(repairs, replayed_casts=dict.fromkeys(narrow, torch.Tensor.long)) if narrow else None
+
+
+def _number_of_choices(call: Call) -> object:
+    if casting.is_plain(table := call.get("weight")):
+        return table.size(0)
+    table, dim = call.get("input"), call.get("dim")
+    has_the_dim = casting.is_plain(table) and type(dim) is int and -table.dim() <= dim < table.dim()
+    return table.size(dim) if has_the_dim else call.get("num_classes")
 
 
 def _widen_bags(call: Call) -> Plan | None:

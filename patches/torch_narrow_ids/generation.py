@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dtype_autofix.authoring import Call, Change, Plan, Repair, after, casting
+from dtype_autofix.authoring import Call, Change, Plan, Repair, after, casting, risks
 
 UNPROMOTED = [dtype for dtype in casting.IDS if dtype not in casting.INTEGERS]
 
@@ -32,4 +32,5 @@ def _widen_prompt(call: Call) -> Plan | None:
     if name != "input_ids" or call.get("self").config.is_encoder_decoder or not casting.is_plain(prompt):
         return None
     repair = Repair("the prompt's ids", prompt.dtype, torch.int64, by_hand="pass input_ids.long() to generate.")
-    return Plan([repair], finish=lambda _: (prompt.long(), name, model_kwargs))
+    risk = risks.of_ids(prompt.dtype, getattr(call.get("self").config, "vocab_size", None))
+    return Plan([repair.at_the_risk(risk)], finish=lambda _: (prompt.long(), name, model_kwargs))

@@ -45,7 +45,7 @@ def _mend_refused_mask(call: Call) -> Plan | None:
         return None
     if mask_dtype is torch.float32 and not kernels.refuses_float32(call, dtype):
         return None
-    return _cast_mask(call, dtype)
+    return _cast_mask(call, dtype, is_refused=True)
 
 
 def _will_be_refused(call: Call) -> bool:
@@ -55,8 +55,9 @@ def _will_be_refused(call: Call) -> bool:
 def _mend_misread_mask(call: Call) -> Plan | None:
     dtype, mask_dtype = _dtypes(call)
     if mask_dtype is torch.float32 and dtype is not torch.float32:
-        is_misread = kernels.misreads_float32(call, dtype) and attention.runs_torchs_kernel(call)
-        return _cast_mask(call, dtype) if is_misread else None
+        is_refused = not call.tracer and kernels.refuses_float32_after_a_draw(call, dtype)
+        is_faulty = (is_refused or kernels.misreads_float32(call, dtype)) and attention.runs_torchs_kernel(call)
+        return _cast_mask(call, dtype, is_refused) if is_faulty else None
     mask = call.get("attn_mask")
     if dtype is None or mask.dtype not in (torch.bool, dtype) or not hidden_rows.are_fatal(call, dtype):
         return None
@@ -66,9 +67,10 @@ def _mend_misread_mask(call: Call) -> Plan | None:
     return Plan([repair], call=call.replace(attn_mask=hidden_rows.written_as_infinity(mask, dtype)))
 
 
-def _cast_mask(call: Call, dtype: torch.dtype) -> Plan:
+def _cast_mask(call: Call, dtype: torch.dtype, is_refused: bool) -> Plan:
     mask = call.get("attn_mask")
-    convert, repair = (masks.for_floats if mask.is_floating_point() else masks.for_integers)(mask, dtype)
+    is_float = mask.is_floating_point()
+    convert, repair = masks.for_floats(mask, dtype, is_refused) if is_float else masks.for_integers(mask, dtype)
     if not hidden_rows.has_the_faulty_kernel(mask.device) and not (mask.is_cuda and mask.dtype is torch.float32):
         return Plan([repair], replayed_casts={"attn_mask": convert})
     # On a GPU, what has to be done depends on the kernel and the length, so each call is looked at afresh.

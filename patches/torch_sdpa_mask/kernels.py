@@ -32,6 +32,11 @@ def refuses_float32(call: Call, dtype: torch.dtype) -> bool:
     return chosen(call, dtype) == "EFFICIENT_ATTENTION" if call.tracer else not query.is_cpu
 
 
+def refuses_float32_after_a_draw(call: Call, dtype: torch.dtype) -> bool:
+    """The memory-efficient kernel takes its dropout seed first, so a second try would drop other scores."""
+    return has_release("torch", ">=2.4") and call.get("query").is_cuda and chosen(call, dtype) == "EFFICIENT_ATTENTION"
+
+
 def misreads_float32(call: Call, dtype: torch.dtype) -> bool:
     """Whether a float32 mask gives wrong numbers, and no error, with operands of another dtype."""
     if has_release("torch", "<2.4"):

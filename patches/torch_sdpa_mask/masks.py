@@ -9,12 +9,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dtype_autofix.authoring import Decline, Function, Repair, casting, has_release, values
+from dtype_autofix.authoring import Decline, Function, Repair, attention, casting, has_release, values
 
 _SUBJECT = "the attention mask"
 _DOUBTFUL = (
     "attn_mask dtype is integer, and its values are neither 0 and 1 (1 attends) nor additive (0 and below). The -1 and "
     "-2 of ~mask, and the 0 and -1 of mask - 1, would hide nothing: write mask == 0 or mask == 1."
+)
+_ONES_HIDE = (
+    "the mask's ones all lie above the diagonal, so 1 means hide there, as in older code. Here 1 attends, and each "
+    "token would see only its future. Pass mask == 0, or is_causal=True."
 )
 _bounds, _highest = values.LastVerdict(), values.LastVerdict()
 
@@ -35,13 +39,25 @@ def _reading_of(mask: Tensor, dtype: torch.dtype) -> str | None:
     """None in a graph, which holds both readings and chooses as it runs."""
     if mask.numel() == 0:
         raise Decline(_DOUBTFUL)
-    if (bounds := _bounds.of(mask, lambda mask: torch.stack(torch.aminmax(mask)))) is None:
+    if (bounds := _bounds.of(mask, _measure)) is None:
         return None
+    *bounds, sees_only_the_future = bounds
     if _ones_attend(*bounds):
+        if sees_only_the_future:
+            raise Decline(_ONES_HIDE)
         return "ones"
     if not _is_additive(*bounds):
         raise Decline(_DOUBTFUL)
     return "rounded" if bounds[0] < -2 / torch.finfo(dtype).eps else "additive"
+
+
+def _measure(mask: Tensor) -> Tensor:
+    return torch.stack([*torch.aminmax(mask), _is_only_above_the_diagonal(mask).to(mask.dtype)])
+
+
+def _is_only_above_the_diagonal(mask: Tensor) -> Tensor:
+    is_square = mask.dim() > 1 and mask.size(-1) == mask.size(-2)
+    return mask.tril().any() == 0 if is_square else mask.new_zeros((), dtype=torch.bool)
 
 
 def _ones_attend(lowest: Any, highest: Any) -> Any:
@@ -62,15 +78,18 @@ def _from_integers(reading: str | None, dtype: torch.dtype, mask: Tensor) -> Ten
         return _hiding_zeros(mask, dtype) if reading == "ones" else _saturated(mask, dtype)
     bounds = mask.min().long(), mask.max().long()
     mask = values.require(_ones_attend(*bounds) | _is_additive(*bounds), mask, _DOUBTFUL)
+    mask = values.require(~(_ones_attend(*bounds) & _is_only_above_the_diagonal(mask)), mask, _ONES_HIDE)
     return torch.where(_ones_attend(*bounds), _hiding_zeros(mask, dtype), _saturated(mask, dtype))
 
 
-def for_floats(mask: Tensor, dtype: torch.dtype) -> tuple[Function, Repair]:
-    return functools.partial(_from_floats, dtype), casting.repair_of(_SUBJECT, mask.dtype, dtype)
+def for_floats(mask: Tensor, dtype: torch.dtype, is_refused: bool) -> tuple[Function, Repair]:
+    return functools.partial(_from_floats, dtype, is_refused), casting.repair_of(_SUBJECT, mask.dtype, dtype)
 
 
-def _from_floats(dtype: torch.dtype, mask: Tensor) -> Tensor:
-    if casting.can_overflow(mask.dtype, dtype) and mask.numel():
+def _from_floats(dtype: torch.dtype, is_refused: bool, mask: Tensor) -> Tensor:
+    if is_refused:  # Otherwise there is no error to stand, and the kernel would misread the mask.
+        mask = attention.require_additive(mask)
+    if casting.waits_for_the_device(mask.dtype, dtype) and mask.numel():
         highest = _highest.of(mask, lambda mask: mask.detach().max())
         if highest is None or highest > torch.finfo(dtype).max:
             mask = values.require((mask.to(dtype).isposinf() == mask.isposinf()).all(), mask, casting.TOO_LARGE)
@@ -80,7 +99,8 @@ def _from_floats(dtype: torch.dtype, mask: Tensor) -> Tensor:
 
 def _saturated(mask: Tensor, dtype: torch.dtype) -> Tensor:
     """The minimum of a wider dtype would become -inf."""
-    return mask.to(dtype).clamp(min=torch.finfo(dtype).min)
+    is_bfloat16_from_float32 = (mask.dtype, dtype) == (torch.float32, torch.bfloat16)
+    return (casting.to(dtype)(mask) if is_bfloat16_from_float32 else mask.to(dtype)).clamp(min=torch.finfo(dtype).min)
 
 
 def _hiding_zeros(mask: Tensor, dtype: torch.dtype) -> Tensor:

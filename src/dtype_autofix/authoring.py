@@ -20,7 +20,7 @@ from dtype_autofix.intercept.faults import announce, warn_of
 from dtype_autofix.intercept.guard import DeliberateError, RetryInOuterRule
 from dtype_autofix.intercept.rules import after, before, on_refusal, reserve, spellings
 from dtype_autofix.intercept.views import View
-from dtype_autofix.source import stack
+from dtype_autofix.source import expressions, stack, statements
 
 if TYPE_CHECKING:
     from dtype_autofix.context import autocast, tracers
@@ -34,6 +34,8 @@ if TYPE_CHECKING:
         master_weights,
         operands,
         promotion,
+        risks,
+        signals,
         values,
     )
 else:
@@ -56,9 +58,9 @@ __all__ = [  # noqa: RUF022 (grouped by use)
     # What is said outside a plan.
     "announce", "warn_of", "Concern", "PREFIX", "dtype_name", "size_in_words",
     # What is going on around the call.
-    "autocast", "dynamo", "tracers", "stack",
+    "autocast", "dynamo", "tracers", "stack", "statements", "expressions",
     # Arithmetic that several patches share.
-    "casting", "values", "operands", "promotion", "tensors_in",
+    "casting", "values", "operands", "promotion", "signals", "risks", "tensors_in",
     "attention", "layers", "epsilon", "master_weights", "loaded_moments",
 ]
 # fmt: on

@@ -26,9 +26,14 @@ def rounding(*dtypes):
 @seeded
 # Some compiled extensions turn subnormals off for the whole process.
 @given(st.lists(st.floats(allow_subnormal=False), max_size=6), dtypes, dtypes)
-def test_a_cast_is_refused_exactly_when_it_makes_inf(values, source, target):
+def test_a_cast_is_refused_or_saturated_exactly_when_it_would_make_inf(values, source, target):
     tensor = torch.tensor(values, dtype=torch.float64).to(source)
-    if (tensor.to(target).isinf() & tensor.isfinite()).any():
+    overflows = tensor.to(target).isinf() & tensor.isfinite()
+    if (source, target) == (torch.float32, torch.bfloat16):
+        want = torch.where(overflows, tensor.sign() * torch.finfo(target).max, tensor).to(target)
+        for each in tensor, tensor.clone().requires_grad_():
+            torch.testing.assert_close(casting.to(target)(each), want, rtol=0, atol=0, equal_nan=True)
+    elif overflows.any():
         with pytest.raises(Decline):
             casting.to(target)(tensor)
     else:

@@ -137,7 +137,7 @@ def test_other_losses_keep_their_bits_and_no_mode_sees_a_read(size, value, notic
 @pytest.mark.parametrize(("targets", "reads"), [(1023, 0), (1024, 1)])
 def test_a_small_loss_is_not_read(targets, reads, monkeypatch):
     seen = []
-    monkeypatch.setattr(torch.Tensor, "item", lambda tensor: seen.append(tensor) or 1.0)
+    monkeypatch.setattr(torch.Tensor, "tolist", lambda tensor: seen.append(tensor) or [1.0, 0.0])
     F.cross_entropy(torch.ones(targets, 50).half(), torch.zeros(targets).long())
     assert len(seen) == reads
 

@@ -124,7 +124,7 @@ def test_the_notice_tells_of_an_earlier_copy(take_copy, notices):
     assert ("EMA, stays float16" in notices[0]) != isinstance(earlier, str)
 
 
-def test_too_little_memory_keeps_the_error_and_changes_nothing(monkeypatch):
+def test_too_little_memory_comes_out_as_that_error_and_changes_nothing(monkeypatch):
     model, _ = build(torch.float16)
     widen = torch.Tensor.float
 
@@ -135,9 +135,9 @@ def test_too_little_memory_keeps_the_error_and_changes_nothing(monkeypatch):
         return widen(tensor)
 
     monkeypatch.setattr(torch.Tensor, "float", stand_in)
-    with pytest.raises(ValueError, match="unscale FP16") as caught:
+    with pytest.raises(torch.cuda.OutOfMemoryError) as caught:
         unscale(model)
-    assert "no memory" in caught.value.__notes__[0] and {w.dtype for w in model.parameters()} == {torch.float16}
+    assert "Train fewer" in caught.value.__notes__[0] and {w.dtype for w in model.parameters()} == {torch.float16}
 
 
 def test_loaded_moments_are_let_go_after_the_first_step():

@@ -100,6 +100,18 @@ def test_a_fill_that_fits_another_dtype_is_left_as_it_is(is_the_default):
         assert [filled(dtype) for dtype in (torch.float16, torch.float32)] == [-65504, -1e9]
 
 
+def test_a_write_that_fails_half_way_is_not_made_twice():
+    def add(total, *index):
+        return total.scatter_add_(0, torch.tensor(index), torch.ones(2).double())
+
+    total = torch.zeros(2)
+    with torch.no_grad():
+        add(torch.zeros(2), 0, 1)
+        with pytest.raises(RuntimeError):
+            add(total, 0, 5)
+    assert total.tolist() == [1, 0]
+
+
 def test_a_mode_sees_the_call_as_it_was_written(forward):
     class Answer(TorchFunctionMode):
         def __torch_function__(self, func, types, args=(), kwargs=None):

@@ -1,5 +1,6 @@
 """Correct programs that could notice a package which predicts faults, or which poses as torch's Python functions."""
 
+import collections
 import inspect
 import os
 import threading
@@ -221,6 +222,33 @@ def test_a_tensor_like_that_has_a_builtin_as_an_attribute(base):
     assert torch.matmul(instance, x) == instance.product(x, instance) == (torch.matmul, 2)
     assert F.linear(instance, x, None) == instance.linear(x, instance, None) == (F.linear, 3)
     assert torch.equal(instance.product(x, x), instance.linear(x, x, None))
+
+
+def test_a_subclass_in_a_named_tuple_is_told_of_the_wrapper():
+    class Telling(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, func, types, args=(), kwargs=None):
+            return func
+
+    pair = collections.namedtuple("Pair", "first second")(*[torch.ones(1).as_subclass(Telling)] * 2)
+    assert torch.cat(pair) is torch.cat and torch.stack(pair, 0) is torch.stack
+
+
+def test_a_float32_optimizer_is_handed_its_own_closure():
+    class Keeping(torch.optim.SGD):
+        def step(self, closure):
+            return closure
+
+    assert Keeping([torch.ones(1, requires_grad=True)], lr=1).step(print) is print
+
+
+@needs("torch", ">=2.4")
+def test_a_float16_step_on_fake_tensors():
+    with torch._subclasses.FakeTensorMode():
+        weight = torch.ones(2, dtype=torch.float16, requires_grad=True)
+        weight.grad = torch.ones_like(weight)
+        torch.optim.RMSprop([weight]).step()
+    assert weight.dtype is torch.float16
 
 
 def test_a_list_that_has_a_builtin_as_an_attribute():

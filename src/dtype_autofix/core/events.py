@@ -26,6 +26,11 @@ class Repair(NamedTuple):
     """How the operand is cast by hand, where `.to(dtype)` would not do."""
     then: str = ""
     """What has to be done by hand after that cast."""
+    risk: str = ""
+    """What may be lost, where that is more than the cast's own rounding. Such a repair counts as lossy."""
+
+    def at_the_risk(self, risk: str) -> Repair:
+        return self._replace(lossy=True, risk=risk) if risk else self
 
 
 class Concern(NamedTuple):
@@ -79,7 +84,8 @@ class Fault(NamedTuple):
     def describe(self, verb: str = "repaired") -> str:
         what = self.what
         if isinstance(what, Repair):
-            remarks = "; ".join(filter(None, ["loses precision" if what.lossy else "exact", what.detail]))
+            precision = what.risk or ("loses precision" if what.lossy else "exact")
+            remarks = "; ".join(filter(None, [precision, what.detail]))
             sentence = f"{verb} {self.subject}, {dtype_name(what.found)} -> {dtype_name(what.used)} ({remarks})."
         else:
             sentence = f"{what.message} {what.sizes}".strip()

@@ -10,6 +10,7 @@ from dtype_autofix.core.gates import has_release
 from dtype_autofix.diagnose import mode, operators, origins, places
 from dtype_autofix.intercept import rules, targets
 from dtype_autofix.intercept.calls import BEFORE, Call, Plan
+from dtype_autofix.intercept.guard import guarded
 from dtype_autofix.numerics import casting
 
 _CAST = torch.ops.aten._to_copy.default
@@ -17,7 +18,7 @@ _CAST = torch.ops.aten._to_copy.default
 
 def watch() -> None:
     changes = [
-        rules.after(torch, dict.fromkeys(["tensor", "as_tensor"], "data"), _check_numbers, when=_asks_for_a_half),
+        rules.after(torch, dict.fromkeys(["tensor", "as_tensor"], "data"), _check_quietly, when=_asks_for_a_half),
         rules.after(torch, {"frombuffer": "buffer"}, _note_origin, when=lambda *_, **__: mode.is_on()),
     ]
     if has_release("torch", "<2.5"):
@@ -28,6 +29,11 @@ def watch() -> None:
 
 def _asks_for_a_half(*_: Any, dtype: Any = None, **__: Any) -> bool:
     return dtype in casting.HALVES and mode.is_on()
+
+
+def _check_quietly(call: Call) -> None:
+    """A rule may pass on a lack of memory, and a check may not."""
+    guarded("diagnose", _check_numbers, call)
 
 
 def _check_numbers(call: Call) -> None:

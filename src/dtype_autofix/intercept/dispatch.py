@@ -9,7 +9,14 @@ from dtype_autofix.context import dynamo
 from dtype_autofix.core import events
 from dtype_autofix.intercept import faults
 from dtype_autofix.intercept.calls import AFTER, ON_REFUSAL, UNTOUCHED, Call, Decline, Plan, Rule
-from dtype_autofix.intercept.guard import FAILED, RetryInOuterRule, guarded, warn_of_failure
+from dtype_autofix.intercept.guard import (
+    FAILED,
+    RetryInOuterRule,
+    guarded,
+    guarded_repair,
+    is_out_of_memory,
+    warn_of_failure,
+)
 from dtype_autofix.source import handlers
 
 # Exactly these. Their subclasses mean something else: no memory, a singular matrix, a signal inside a compiler.
@@ -108,7 +115,7 @@ def _run_unrefused(rule: Rule, rules: Rules, call: Call) -> Any:
 def _ask(rule: Rule, call: Call) -> tuple[Plan | None, str]:
     """The rule's plan, or its reason for declining."""
     try:
-        plan = guarded(rule.patch, _plan_of, rule, call)
+        plan = guarded_repair(rule.patch, _plan_of, rule, call)
     except Decline as reason:
         return None, str(reason)
     return None if plan is FAILED else plan, ""
@@ -127,7 +134,7 @@ def _plan_of(rule: Rule, call: Call) -> Plan | None:
 def _carry_out(plan: Plan, rule: Rule, rules: Rules, call: Call) -> Any:
     if plan.repairs and faults.is_strict():
         faults.refuse(faults.build_faults(plan, rule, call)[0])
-    if plan.commit and guarded(rule.patch, plan.commit) is FAILED:
+    if plan.commit and guarded_repair(rule.patch, plan.commit) is FAILED:
         return UNTOUCHED
     try:
         if plan.call is None:
@@ -141,7 +148,7 @@ def _carry_out(plan: Plan, rule: Rule, rules: Rules, call: Call) -> Any:
     finally:
         if plan.cleanup:
             guarded(rule.patch, plan.cleanup)
-    if plan.finish and (finished := guarded(rule.patch, plan.finish, result)) is not FAILED:
+    if plan.finish and (finished := guarded_repair(rule.patch, plan.finish, result)) is not FAILED:
         result = finished
     _announce(plan, rule, call)
     return result
@@ -153,7 +160,7 @@ def _announce(plan: Plan, rule: Rule, call: Call) -> None:
 
 
 def _is_refusal(error: Exception) -> bool:
-    return type(error) in _REFUSALS or isinstance(error, RetryInOuterRule)
+    return (type(error) in _REFUSALS and not is_out_of_memory(error)) or isinstance(error, RetryInOuterRule)
 
 
 def _without(rule: Rule, rules: Rules) -> Rules:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
 from dtype_autofix.core import events
@@ -9,6 +10,8 @@ from dtype_autofix.core.public import StrictModeError
 from dtype_autofix.intercept.calls import Decline, Function
 
 FAILED: Any = object()
+# The CPU and MPS have no class of error for it.
+_NO_MEMORY = re.compile("out of memory|can't allocate memory|not enough memory|ALLOC_FAILED")
 
 
 class DeliberateError(RuntimeError):
@@ -19,15 +22,36 @@ class RetryInOuterRule(DeliberateError):
     """A rule refuses a call that the library would have let through, so that a rule further out can repair it."""
 
 
+_MEANT_FOR_THE_CALLER = (Decline, DeliberateError, StrictModeError)
+
+
 def guarded(patch: str, function: Function, *args: Any) -> Any:
     """Run a piece of a patch. If it raises, warn once and return FAILED."""
     try:
         return function(*args)
-    except (Decline, DeliberateError, StrictModeError):
+    except _MEANT_FOR_THE_CALLER:
         raise
     except Exception as error:
         warn_of_failure(patch, error)
         return FAILED
+
+
+def guarded_repair(patch: str, function: Function, *args: Any) -> Any:
+    """The program corrected by hand would run out of memory too, and may be looking for a batch size that fits."""
+    try:
+        return function(*args)
+    except _MEANT_FOR_THE_CALLER:
+        raise
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
+        warn_of_failure(patch, error)
+        return FAILED
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    is_worded = isinstance(error, RuntimeError) and _NO_MEMORY.search(str(error))
+    return isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError" or bool(is_worded)
 
 
 def warn_of_failure(patch: str, error: Exception) -> None:

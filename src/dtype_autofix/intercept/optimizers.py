@@ -43,8 +43,12 @@ _gradients_are_ready, _stock_update_begins, _step_has_ended = _Moment(), _Moment
 
 class _AddRule:
     def __init__(self, moment: _Moment, decide: Decide, when: Callable[[Any], bool], is_last: bool = False) -> None:
-        self._moment = moment
-        self._rule = Rule(BEFORE, decide, lambda optimizer, notes: when(optimizer), is_last_resort=is_last)
+        self._moment, self._when = moment, when
+        self._rule = Rule(BEFORE, decide, self._is_wanted, is_last_resort=is_last)
+
+    def _is_wanted(self, optimizer: Any, notes: Any) -> bool:
+        with torch._C.DisableTorchFunction():  # A mode would see each dtype that is read.
+            return hasattr(optimizer, "param_groups") and self._when(optimizer)
 
     def apply(self, patch_id: str) -> None:
         _add_hooks()

@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode, handle_torch_function, has_torch_
 from dtype_autofix.context import dynamo
 from dtype_autofix.intercept.calls import UNTOUCHED, Function
 
-_SEQUENCES = frozenset([list, tuple])
+_SEQUENCES = (list, tuple)
 _NO_OPERANDS = (None,)
 """`has_torch_function` finds no mode for an empty sequence."""
 
@@ -21,18 +21,20 @@ _NO_OPERANDS = (None,)
 @dynamo.skip_frames_of
 def may_apply(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     """Whether a mode is on, or an argument has a `__torch_function__`."""
-    if len(args) == 1 and type(args[0]) in _SEQUENCES and "out" not in kwargs:  # As torch.cat is called in each layer.
+    if (
+        len(args) == 1 and issubclass(type(args[0]), _SEQUENCES) and "out" not in kwargs
+    ):  # As torch.cat is called in each layer.
         return has_torch_function(args[0] or _NO_OPERANDS)
     values = (*args, *kwargs.values()) if kwargs else args
     for value in values:
-        if type(value) in _SEQUENCES and has_torch_function(value):
+        if issubclass(type(value), _SEQUENCES) and has_torch_function(value):
             return True
     return has_torch_function(values or _NO_OPERANDS)
 
 
 def operands_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
     values = (*args, *kwargs.values())
-    return [each for value in values for each in (value if type(value) in _SEQUENCES else [value])]
+    return [each for value in values for each in (value if issubclass(type(value), _SEQUENCES) else [value])]
 
 
 class _Parsed(NamedTuple):

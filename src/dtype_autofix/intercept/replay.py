@@ -5,6 +5,7 @@ This is the hot path of a repaired program, so it asks no rule and does not walk
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +15,7 @@ from dtype_autofix.context import autocast
 from dtype_autofix.core import events
 from dtype_autofix.intercept import faults
 from dtype_autofix.intercept.calls import UNTOUCHED, Call, Function, Plan, Rule
+from dtype_autofix.intercept.guard import is_out_of_memory
 from dtype_autofix.source.stack import Position
 
 _MOST_KEYS = 1024
@@ -65,29 +67,35 @@ class Replays:
         self._misses_in_a_row = 0
 
     def run(self, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """If anything goes wrong, the call takes the long way, which knows what to do about it."""
+        """An error of the mended call comes out as it is: the call may have written something, so it is not retried."""
+        mended, keywords = list(args), dict(kwargs)
+        if (replay := self._cast(mended, keywords)) is None:
+            self._misses_in_a_row += 1
+            if self._misses_in_a_row > _MISSES_THAT_COST_A_REFUSAL:
+                self.forget()
+            return UNTOUCHED
+        self._misses_in_a_row = 0
+        result = function(*mended, **keywords)
+        for fault in replay.repairs:
+            events.publish(fault)
+        return replay.finish(result) if replay.finish else result
+
+    def _cast(self, args: list[Any], kwargs: dict[str, Any]) -> _Replay | None:
+        """If a cast declines or fails, the call takes the long way, which knows what to do about that."""
         try:
-            replays = {} if _is_watched() else self.known.get(_key(args, kwargs), {})
-            for position, (casts, finish, repairs) in replays.items():
+            for position, replay in ({} if _is_watched() else self.known.get(_key(args, kwargs), {})).items():
                 if position.is_current():
-                    mended, keywords = list(args), dict(kwargs)
-                    for place, cast in casts:
-                        holder: Any = keywords if type(place) is str else mended
+                    for place, cast in replay.casts:
+                        holder: Any = kwargs if type(place) is str else args
                         holder[place] = cast(holder[place])
-                    result = function(*mended, **keywords)
-                    self._misses_in_a_row = 0
-                    for fault in repairs:
-                        events.publish(fault)
-                    return finish(result) if finish else result
-        except Exception:
-            pass
-        self._misses_in_a_row += 1
-        if self._misses_in_a_row > _MISSES_THAT_COST_A_REFUSAL:
-            self.forget()
-        return UNTOUCHED
+                    return replay
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise
+        return None
 
 
-def _key(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+def _key(args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, ...]:
     lowered = torch._C._is_any_autocast_enabled() and (autocast.dtype_on("cpu"), autocast.dtype_on("cuda"))
     return (lowered, torch.get_default_dtype(), *kwargs, _describe((*args, *kwargs.values())))
 

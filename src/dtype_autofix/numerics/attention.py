@@ -6,10 +6,27 @@ import torch
 from torch import Tensor
 
 from dtype_autofix.intercept.calls import Call
-from dtype_autofix.numerics import casting
+from dtype_autofix.numerics import casting, values
 
 OPERANDS = ("query", "key", "value")
 TABLE = {"nn.functional.scaled_dot_product_attention": "query key value attn_mask"}
+_ZEROS_AND_ONES = (
+    "the mask holds floats that are all 0 or 1. A float mask is added to the scores, so this one would hide nothing. "
+    "Pass it as bool: True attends in scaled_dot_product_attention, and hides in MultiheadAttention."
+)
+_hides_nothing = values.LastVerdict()
+
+
+def require_additive(mask: Tensor) -> Tensor:
+    """For a float mask that was refused. A learned bias is additive, whatever it holds."""
+    if mask.requires_grad or not mask.numel() or _hides_nothing.of(mask, _is_of_zeros_and_ones) is False:
+        return mask
+    return values.require(~_is_of_zeros_and_ones(mask), mask, _ZEROS_AND_ONES)
+
+
+def _is_of_zeros_and_ones(mask: Tensor) -> Tensor:
+    zeros, ones = mask == 0, mask == 1
+    return (zeros | ones).all() & zeros.any() & ones.any()
 
 
 def is_plain_call(call: Call) -> bool:

@@ -23,6 +23,7 @@ IDS = (*INTEGERS, *(getattr(torch, name) for name in ("uint16", "uint32") if has
 
 LARGEST_THAT_IS_ZERO_IN_FLOAT16 = 2.0**-25
 
+_BFLOAT16_MAX = torch.finfo(torch.bfloat16).max
 _METHODS = dict(zip(FLOATS, ["half", "bfloat16", "float", "double"]))
 
 TOO_LARGE = "the cast would turn finite values into inf."
@@ -45,6 +46,11 @@ def is_float16_on_the_cpu(input: Any = None, *_: Any, **__: Any) -> bool:
     return isinstance(input, Tensor) and input.dtype is torch.float16 and input.is_cpu
 
 
+def may_be_an_image(tensor: Tensor) -> bool:
+    """With values above 1 it is one, and may not have been scaled. Otherwise it is a mask."""
+    return tensor.dtype is torch.uint8 and tensor.dim() >= 3
+
+
 def loses_precision(source: torch.dtype, target: torch.dtype) -> bool:
     if source is target or source not in FLOATS:
         return False
@@ -55,23 +61,41 @@ def can_overflow(source: torch.dtype, target: torch.dtype) -> bool:
     return loses_precision(source, target) and source is not torch.float16
 
 
+def waits_for_the_device(source: torch.dtype, target: torch.dtype) -> bool:
+    """Whether `to` has to read the values."""
+    return can_overflow(source, target) and (source, target) != (torch.float32, torch.bfloat16)
+
+
 def repair_of(subject: str, source: torch.dtype, target: torch.dtype) -> Repair:
     return Repair(subject, source, target, loses_precision(source, target))
 
 
 @functools.cache
 def to(dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
-    """A cast between floats. The rule declines if it makes a finite value infinite."""
+    """A cast between floats, which never makes a finite value infinite. Where it would, the rule declines."""
     convert = getattr(Tensor, _METHODS[dtype])  # These are quicker than `to`, which has many signatures to try.
-    risky = [source for source in FLOATS if can_overflow(source, dtype)]
+    risky = [source for source in FLOATS if waits_for_the_device(source, dtype)]
 
     def cast(tensor: Tensor) -> Tensor:
+        if dtype is torch.bfloat16 and tensor.dtype is torch.float32:
+            return _saturated_bfloat16(tensor)
         result = convert(tensor)
         if tensor.dtype not in risky or _has_finite_sum(result):
             return result
         return values.require((result.isinf() == tensor.isinf()).all(), result, TOO_LARGE)
 
     return cast
+
+
+def _saturated_bfloat16(tensor: Tensor) -> Tensor:
+    """Only masks lie beyond bfloat16's range, so they are saturated, and the device is not waited for."""
+    source = tensor.detach() if tensor.requires_grad else tensor
+    # The second term is lost in the rounding of a finite value, and brings inf back.
+    saturated = source.clamp(-_BFLOAT16_MAX, _BFLOAT16_MAX).add(source, alpha=2.0**-100).bfloat16()
+    if not tensor.requires_grad:
+        return saturated
+    result = tensor.bfloat16()  # Unlike clamp, the cast keeps no operand for backward.
+    return torch.where(result.isinf(), saturated, result)
 
 
 def _has_finite_sum(tensor: Tensor) -> bool:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dtype_autofix.context import tracers
 from dtype_autofix.intercept.calls import Call
 from dtype_autofix.numerics import casting, values
 
@@ -22,7 +23,7 @@ def _is_at_risk(group: dict[str, Any]) -> bool:
     eps = group.get("eps")
     if isinstance(eps, (int, float)) and eps <= casting.LARGEST_THAT_IS_ZERO_IN_FLOAT16:
         for weight in group["params"]:
-            if weight.dtype is torch.float16 and weight.requires_grad:
+            if weight.dtype is torch.float16 and weight.requires_grad and not tracers.values_are_hidden(weight):
                 return True
     return False
 

@@ -20,9 +20,14 @@ from torch.nn.utils.parametrize import ParametrizationList
 from dtype_autofix.core.events import PREFIX, Repair, dtype_name, size_in_words
 from dtype_autofix.intercept.calls import Decline, Plan
 from dtype_autofix.intercept.guard import DeliberateError
-from dtype_autofix.numerics import casting, loaded_moments
+from dtype_autofix.numerics import casting, holders, loaded_moments
+from dtype_autofix.numerics.holders import storage_of
 
 _FLATTENED = ("_fsdp_flattened", "_is_flat_param", "ds_id", "_hp_mapping", "main_grad")
+_RESUMED = (
+    "this run resumes a checkpoint of float32 weights, and loading them into this model has rounded them, which loses "
+    "their small updates at each resume: make the model float32 before you load it"
+)
 _DDP_NAMES = (
     "_build_params_for_reducer",
     "_ddp_init_helper",
@@ -40,8 +45,8 @@ def plan(optimizer: Any, weights: list[nn.Parameter]) -> Plan:
     _check_that_they_can_be_retyped(optimizer, weights)
     objects, chosen = _live_objects(weights), set(map(id, weights))
     modules = [each for each in objects if issubclass(type(each), nn.Module) and "_parameters" in vars(each)]
-    tensors = [each for each in objects if type(each) in (Tensor, nn.Parameter) and _storage_of(each)]
-    storages = {_storage_of(each) for each in (*weights, *_companions(modules, chosen))}
+    tensors = [each for each in objects if type(each) in (Tensor, nn.Parameter) and storage_of(each)]
+    storages = {storage_of(each) for each in (*weights, *_companions(modules, chosen))}
     retyped = _sharing(storages, tensors, modules)
     ids = set(map(id, retyped))
     wrappers = [each for each in modules if _is_ddp_over(each, ids)]
@@ -49,20 +54,25 @@ def plan(optimizer: Any, weights: list[nn.Parameter]) -> Plan:
     optimizers = [optimizer, *others]
     if any(vars(each).get("optim") is optimizer for each in optimizers):
         raise Decline("ZeroRedundancyOptimizer gives each rank other weights. Make them float32 before it is built.")
+    holders.require_none(
+        retyped, tensors, objects, rebuilt=[each for wrapper in wrappers for each in wrapper.parameters()]
+    )
     try:
         swaps = _float32_copies(retyped)
         moments = [entry for each in optimizers for entry in _float32_moments(each, ids)]
-    except torch.cuda.OutOfMemoryError:
-        raise Decline("there is no memory for float32 weights. Train fewer of them, or use bfloat16.") from None
+    except torch.cuda.OutOfMemoryError as error:
+        error.__notes__ = [f"{PREFIX} The trainable weights have to be float32. Train fewer of them, or use bfloat16."]
+        raise
     replaced = ids | {id(each.grad) for each in retyped} | {id(state[name]) for state, name, _ in moments}
     detail = _cost(weights) + _remark_on_copies(weights, [each for each in tensors if id(each) not in replaced])
-    repair = Repair("the trainable weights", weights[0].dtype, torch.float32, detail=detail)
+    risk = _RESUMED if loaded_moments.came_from_float32(optimizer, weights) else ""
+    repair = Repair("the trainable weights", weights[0].dtype, torch.float32, detail=detail).at_the_risk(risk)
     return Plan([repair], commit=functools.partial(_commit, swaps, moments, wrappers))
 
 
 def _check_that_they_can_be_retyped(optimizer: Any, weights: list[nn.Parameter]) -> None:
     if getattr(optimizer, "parameters_as_bucket_view", False) or any(
-        type(weight) not in (nn.Parameter, Tensor) or (not _storage_of(weight) and weight.numel()) or _is_flat(weight)
+        type(weight) not in (nn.Parameter, Tensor) or (not storage_of(weight) and weight.numel()) or _is_flat(weight)
         for weight in weights
     ):
         raise Decline("the weights are sharded, flattened or quantized. Make them float32 before they are wrapped.")
@@ -85,14 +95,6 @@ def _live_objects(weights: list[nn.Parameter]) -> list[Any]:
     return objects
 
 
-def _storage_of(tensor: Tensor) -> tuple[torch.device, int] | None:
-    try:
-        address = tensor.untyped_storage().data_ptr()
-    except RuntimeError:  # Sparse tensors, and those inside vmap, have none.
-        return None
-    return (tensor.device, address) if address else None
-
-
 def _companions(modules: list[nn.Module], weights: set[int]) -> Iterator[Tensor]:
     """What is computed with the weights, and so needs their dtype: running statistics, a spectral norm's vectors."""
     for module in modules:
@@ -104,9 +106,9 @@ def _companions(modules: list[nn.Module], weights: set[int]) -> Iterator[Tensor]
 
 def _sharing(storages: set[Any], tensors: list[Tensor], modules: list[nn.Module]) -> list[Tensor]:
     """The tensors that are views of the same memory have to go on being so."""
-    sharing = [each for each in tensors if _storage_of(each) in storages]
-    dtypes = {_storage_of(each): each.dtype for each in sharing if each.requires_grad or each.dtype in casting.HALVES}
-    odd = {id(each) for each in sharing if each.grad_fn is not None or each.dtype is not dtypes[_storage_of(each)]}
+    sharing = [each for each in tensors if storage_of(each) in storages]
+    dtypes = {storage_of(each): each.dtype for each in sharing if each.requires_grad or each.dtype in casting.HALVES}
+    odd = {id(each) for each in sharing if each.grad_fn is not None or each.dtype is not dtypes[storage_of(each)]}
     for module in modules:
         for name, value in {**vars(module), **module._parameters, **module._buffers}.items():
             if id(value) in odd:
@@ -131,7 +133,7 @@ def _float32_copies(tensors: list[Tensor]) -> list[tuple[Tensor, Tensor, Tensor 
     wide: dict[Any, Tensor] = {}
     swaps = []
     for tensor in tensors:
-        if (key := _storage_of(tensor)) not in wide:
+        if (key := storage_of(tensor)) not in wide:
             wide[key] = tensor.new_empty(0).set_(tensor.untyped_storage()).float()
         values = wide[key].as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
         swaps.append((tensor, values, None if tensor.grad is None else tensor.grad.float()))

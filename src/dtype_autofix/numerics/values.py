@@ -16,6 +16,7 @@ from dtype_autofix.core.events import PREFIX
 from dtype_autofix.core.gates import has_release
 from dtype_autofix.core.tensors import base_of
 from dtype_autofix.intercept.calls import Decline
+from dtype_autofix.intercept.guard import is_out_of_memory
 
 # Older releases of inductor drop _assert_async without a word.
 _GRAPHS_KEEP_ASSERTIONS = has_release("torch", ">=2.13")
@@ -33,9 +34,17 @@ def read(tensor: Tensor) -> Any:
 
 @contextlib.contextmanager
 def unobserved() -> Iterator[None]:
-    """Hides a look at a healthy program's values from the modes and tracers that the program may have entered."""
-    with torch._C.DisableTorchFunction(), _under(torch._C._DisableTorchDispatch):
-        yield
+    """Hides a look at a healthy program's values from the modes and tracers that the program may have entered.
+
+    Unlike a repair, such a look must not end the program by running out of memory.
+    """
+    try:
+        with torch._C.DisableTorchFunction(), _under(torch._C._DisableTorchDispatch):
+            yield
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise RuntimeError("there was no room for a check") from None
+        raise
 
 
 @contextlib.contextmanager
@@ -64,11 +73,16 @@ def require(condition: Tensor, value: Tensor, otherwise: str) -> Tensor:
     if _GRAPHS_KEEP_ASSERTIONS:
         torch._assert_async(condition, f"{PREFIX} {otherwise}")  # Without a message, inductor drops it.
         return value
-    if condition.is_cuda and not tracers.is_symbolic(condition) and torch.cuda.is_current_stream_capturing():
-        raise Decline("its values have to be checked, and a CUDA graph is being captured.")
+    if _is_being_captured(condition):
+        torch._assert_async(condition)
+        return value
     _define_operator()
     # The product keeps the check from being removed as dead code.
     return value * torch.ops.dtype_autofix.require(condition, f"{PREFIX} {otherwise}")
+
+
+def _is_being_captured(tensor: Tensor) -> bool:
+    return tensor.is_cuda and not tracers.is_symbolic(tensor) and torch.cuda.is_current_stream_capturing()
 
 
 def _holds_for_the_whole_batch(condition: Tensor) -> bool:
@@ -81,7 +95,9 @@ def _holds_for_the_whole_batch(condition: Tensor) -> bool:
 @functools.cache
 def _define_operator() -> Any:
     def check(condition: Tensor, message: str) -> Tensor:
-        if not condition:
+        if _is_being_captured(condition):  # As under mode="reduce-overhead", where the host may not read.
+            torch._assert_async(condition)
+        elif not condition:
             raise RuntimeError(message)
         return condition.clone()
 

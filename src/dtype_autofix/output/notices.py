@@ -14,26 +14,26 @@ _NAME = "dtype_autofix"
 _unregistered = logging.Logger(_NAME)
 _unregistered.parent = logging.root
 _met: set[events.Fault] = set()
-_announced: set[tuple[str, callsites.CallSite, bool]] = set()
+_announced: dict[tuple[str, callsites.CallSite], int] = {}
 
 
 def announce(fault: events.Fault) -> None:
     what = fault.what
-    if isinstance(what, events.Repair) and not what.detail and not _is_news(fault, what.lossy):
+    if isinstance(what, events.Repair) and not what.detail and not _is_news(fault, what):
         return
     if not loader_workers.another_has_said(notice := fault.describe()):
         warn(notice)
 
 
-def _is_news(fault: events.Fault, lossy: bool) -> bool:
-    """One notice serves every layer under one call of a model, but it must not hide a later loss of precision."""
+def _is_news(fault: events.Fault, repair: events.Repair) -> bool:
+    """One notice serves every layer under one call of a model, but it must not hide a graver repair."""
     if fault in _met:
         return False
     _met.add(fault)
     call = layers.site_of_the_model_call() or fault.site
-    is_news = (fault.patch, call, True) not in _announced and (fault.patch, call, lossy) not in _announced
-    _announced.add((fault.patch, call, lossy))
-    return is_news
+    gravity, earlier = repair.lossy + bool(repair.risk), _announced.get((fault.patch, call), -1)
+    _announced[fault.patch, call] = max(gravity, earlier)
+    return gravity > earlier
 
 
 def warn(message: str) -> None:

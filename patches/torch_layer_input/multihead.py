@@ -8,7 +8,7 @@ import math
 import torch
 from torch import Tensor
 
-from dtype_autofix.authoring import Call, Change, Plan, casting, layers, on_refusal
+from dtype_autofix.authoring import Call, Change, Plan, attention, casting, layers, on_refusal, signals
 
 
 def changes() -> list[Change]:
@@ -30,7 +30,8 @@ def _cast_mask(call: Call) -> Plan | None:
 
 def _saturated(dtype: torch.dtype, mask: Tensor) -> Tensor:
     """-1e9 would become -inf in float16, and make NaN of a row that is all padding."""
-    if casting.can_overflow(mask.dtype, dtype):
+    mask = attention.require_additive(mask)
+    if casting.waits_for_the_device(mask.dtype, dtype):
         mask = mask.clamp(min=torch.finfo(dtype).min).masked_fill(mask.isneginf(), -math.inf)
     return casting.to(dtype)(mask)
 
@@ -41,6 +42,7 @@ def _cast_source(call: Call) -> Plan | None:
     values = source.values() if type(source) is Tensor and source.is_nested else source
     if not (casting.is_float(values) and casting.is_float(weight)) or source.dtype is weight.dtype:
         return None
-    casting.to(weight.dtype)(values)
+    signals.require_kept(call.replace(src=values), ["src"], weight.dtype)
+    cast = casting.to(weight.dtype)(values)
     repair = casting.repair_of("a layer's input", source.dtype, weight.dtype)
-    return Plan([repair], call=call.replace(src=source.to(weight.dtype)))
+    return Plan([repair], call=call.replace(src=cast if values is source else source.to(weight.dtype)))
