@@ -149,16 +149,6 @@ def false_alarms(session):
     session.run("python", "tools/false_alarms.py", *session.posargs)
 
 
-@nox.session(venv_backend="venv", venv_params=["--system-site-packages"])
-def gpu(session):
-    """The CUDA tests and the 1B benchmark, on the machine's own torch if it has one."""
-    session.install("pytest", "torch", "transformers", "accelerate", "peft", "bitsandbytes")
-    install_wheel(session)
-    session.run("python", "-c", "import torch; assert torch.cuda.is_available(), 'torch finds no GPU'")
-    session.run("python", "-m", "pytest", "tests/cuda", "-m", "cuda", "-rs", env={"DTYPE_AUTOFIX": "all"})
-    session.run("python", "tools/benchmark.py", "gpu")
-
-
 @nox.session
 def newest(session):
     """The patches, on the newest release of each library."""

@@ -33,7 +33,7 @@ def rules_taken_off():
 
 
 def observe(run):
-    """The outputs and the gradients of a run, or its error."""
+    """The outputs and the gradients of a run, and last the next random number, or the run's error."""
     torch.manual_seed(0)
     try:
         output, leaves = run()
@@ -47,7 +47,8 @@ def observe(run):
         ]
         leaves = [leaf for leaf in leaves if leaf.requires_grad]
         gradients = torch.autograd.grad(sum(losses), leaves, allow_unused=True) if losses and leaves else ()
-        return [each.detach().to_dense() for each in (*outputs, *gradients) if each is not None]
+        draw = torch.rand(1, device="cuda" if torch.cuda.is_initialized() else "cpu")
+        return [each.detach().to_dense() for each in (*outputs, *gradients, draw) if each is not None]
     except Exception as error:
         return error
 
@@ -62,7 +63,12 @@ def culprit(run):
 
 
 def compare(got, want, half):
-    if len(got) != len(want) or any(ours.shape != theirs.shape for ours, theirs in zip(got, want)):
+    (*got, our_draw), (*want, their_draw) = got, want
+    if (
+        our_draw != their_draw
+        or len(got) != len(want)
+        or any(ours.shape != theirs.shape for ours, theirs in zip(got, want))
+    ):
         return WRONG
     pairs = [(ours.double(), theirs.to(ours.dtype).double()) for ours, theirs in zip(got, want)]
     if any(not torch.equal(ours.isfinite(), theirs.isfinite()) for ours, theirs in pairs):

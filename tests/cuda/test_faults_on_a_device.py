@@ -28,7 +28,7 @@ FAULTS = {
     ],
     "torch_loss_dtypes": [
         lambda x, cast: F.cross_entropy(x, cast(x.argmax(1).int(), torch.int64)),
-        lambda x, cast: F.cross_entropy(cast(x.to(BF16), torch.float32), x.argmax(1), x[0].abs()),
+        lambda x, cast: F.cross_entropy(cast(x.to(BF16), torch.float32), x.argmax(1), x[0].detach().abs()),
         lambda x, cast: F.binary_cross_entropy_with_logits(x, cast((x > 0).long(), torch.float32)),
     ],
     "torch_matmul": [lambda x, cast: cast(x.to(BF16), torch.float32) @ x],
@@ -54,7 +54,9 @@ def test_the_repair_is_the_cast_by_hand(patch, fault, device, notices):
     results = []
     for cast in torch.Tensor.to, lambda tensor, dtype: tensor:
         torch.manual_seed(0)
-        results.append(fault(torch.randn(4, 4, device=device), cast))
+        result = fault(x := torch.randn(4, 4, device=device, requires_grad=True), cast)
+        gradient = torch.autograd.grad(result.abs().float().square().sum(), x) if result.requires_grad else ()
+        results.append((result, gradient, torch.rand(1, device=device)))
     torch.testing.assert_close(*results, rtol=0, atol=0)
     assert len(notices) == 1 and patch in notices[0]
 
