@@ -40,7 +40,7 @@ def casting_its_input(layer: Any) -> Any:
     """The layer, behind a cast of its input to its weight's dtype."""
     weight: Any = getattr(layer, "weight", None)
     bias = getattr(layer, "bias", None)
-    if not casting.is_float(weight):
+    if not casting.is_plain(weight) or weight.dtype not in casting.FLOATS:
         return layer
 
     if bias is not None and bias.dtype is not weight.dtype:

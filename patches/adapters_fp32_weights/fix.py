@@ -79,7 +79,7 @@ def _rounded(dtype: torch.dtype, output: Any) -> Any:
 def _round_merged_weight(call: Call) -> Plan | None:
     layer, dtype = call.get("self"), _half_dtype(call)
     # `merged` is False only until the first merge, which promotes the base weight to float32 for good.
-    if layer.merged is False or not casting.is_float(layer.weight) or layer.weight.dtype is not torch.float32:
+    if layer.merged is False or not casting.is_plain(layer.weight) or layer.weight.dtype is not torch.float32:
         return None
     # For this call only: an export and a later reset_adapter need the unrounded sum.
     return Plan(repairs(dtype), call=call.replace(self=copy_with(layer, weight=layer.weight.to(dtype))))

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from dtype_autofix.authoring import casting, values
+from dtype_autofix.authoring import casting, shards, values
 
 
 def may_outlive_a_step(optimizer: Any) -> bool:
@@ -33,7 +33,7 @@ class _FirstOperand(TorchDispatchMode):
 
 def holds_a_stale_cast_of(weight: Tensor) -> bool:
     """A product begins by casting its operand, unless the cache has a cast, which the product then gets instead."""
-    if not casting.is_plain(weight) or weight.dtype is not torch.float32:
+    if not casting.is_castable(weight) or weight.dtype is not torch.float32:
         return False
     mode = _FirstOperand()
     try:
@@ -42,6 +42,6 @@ def holds_a_stale_cast_of(weight: Tensor) -> bool:
             torch.ops.aten.mm.default(weight, weight)
     except _Stopped:
         pass
-    cached = mode.operand
+    cached, weight = shards.local(mode.operand), shards.local(weight)
     with torch.no_grad(), values.unobserved():
         return cached.dtype is not weight.dtype and not torch.equal(cached, weight.to(cached.dtype))

@@ -20,6 +20,7 @@ from dtype_autofix.authoring import (
     before,
     optimizers,
     reserve,
+    shards,
     spellings,
     tensors_in,
 )
@@ -36,6 +37,10 @@ _CLEARING = {"clear_autocast_cache": ""}
 _REPAIR = Repair("autocast's casts of the weights, which were made before the optimizer's step", "stale", "fresh")
 _stepped: set[int] = set()
 """The ids of the weights that have been stepped since the cache was last cleared."""
+_has_stepped_shards = False
+"""fully_shard steps a shard, and computes with another parameter that it gathers. So any parameter may be stale."""
+_fresh: set[int] = set()
+"""The ids of the weights that have been found to have no stale cast since the last step."""
 _was_cleared_without_gradients = False
 """Older releases then refill the cache with casts that have no graph, so it has to be cleared once more."""
 
@@ -48,8 +53,12 @@ def changes(module: ModuleType) -> list[Change]:
 
 
 def _remember_weights(call: Call) -> None:
+    global _has_stepped_shards
     _watch_operators()
-    _stepped.update(id(weight) for group in call.get("optimizer").param_groups for weight in group["params"])
+    weights = [weight for group in call.get("optimizer").param_groups for weight in group["params"]]
+    _stepped.update(map(id, weights))
+    _fresh.clear()
+    _has_stepped_shards = _has_stepped_shards or any(map(shards.is_sharded, weights))
 
 
 @functools.cache
@@ -60,9 +69,9 @@ def _watch_operators() -> None:
 
 
 def _forget() -> None:
-    global _was_cleared_without_gradients
+    global _has_stepped_shards, _was_cleared_without_gradients
     _stepped.clear()
-    _was_cleared_without_gradients = False
+    _has_stepped_shards = _was_cleared_without_gradients = False
 
 
 def _clear() -> None:
@@ -74,7 +83,12 @@ def _clear() -> None:
 def _may_be_stale(*args: Any, **kwargs: Any) -> bool:
     if _was_cleared_without_gradients and torch.is_grad_enabled():
         return True
-    return bool(_stepped) and not _stepped.isdisjoint(map(id, tensors_in([*args, *kwargs.values()])))
+    return bool(_stepped) and any(map(_is_suspect, tensors_in([*args, *kwargs.values()])))
+
+
+def _is_suspect(tensor: torch.Tensor) -> bool:
+    has_changed = id(tensor) in _stepped or (_has_stepped_shards and isinstance(tensor, torch.nn.Parameter))
+    return has_changed and id(tensor) not in _fresh
 
 
 def _clear_if_stale(call: Call) -> Plan | None:
@@ -83,9 +97,9 @@ def _clear_if_stale(call: Call) -> Plan | None:
     if _was_cleared_without_gradients and torch.is_grad_enabled():
         return Plan(commit=_clear)
     for weight in tensors_in([*call.args, *call.kwargs.values()]):
-        if id(weight) in _stepped and weight.requires_grad and autocast.dtype_on(weight.device.type):
+        if _is_suspect(weight) and weight.requires_grad and autocast.dtype_on(weight.device.type):
             if cache.holds_a_stale_cast_of(weight):
                 return Plan([_REPAIR], commit=_clear)
             if not torch.is_inference_mode_enabled():  # Like a frozen weight, that may have bypassed a stale cast.
-                _stepped.discard(id(weight))
+                _fresh.add(id(weight))
     return None

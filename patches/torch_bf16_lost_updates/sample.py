@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from dtype_autofix.authoring import casting, optimizers, tracers, values
+from dtype_autofix.authoring import casting, optimizers, shards, tracers
 
 _SIZE = 4096
 
@@ -30,10 +30,10 @@ class Sample:
         rows = [(*pair, w) for pair in zip(groups, peak_rates) if pair[1] > 0 for w in pair[0]["params"]]
         rows = [row for row in rows if _is_updated(row[2])]
         # The positions are evenly spaced, so no random number is drawn. An odd stride does not stay in one column.
-        stride, start = sum(values.local(weight).numel() for *_, weight in rows) // _SIZE | 1, 0
+        stride, start = sum(shards.local(weight).numel() for *_, weight in rows) // _SIZE | 1, 0
         self._parts = []
         for group, rate, weight in rows:
-            size = values.local(weight).numel()
+            size = shards.local(weight).numel()
             if start < size:
                 positions = torch.arange(start, size, stride, device=weight.device)
                 before, gradient = _taken(weight, positions), _taken(weight.grad, positions)
@@ -57,12 +57,12 @@ class Sample:
 def _is_updated(weight: Tensor) -> bool:
     if weight.dtype is not torch.bfloat16 or weight.grad is None or weight.grad.is_sparse:
         return False
-    is_a_parameter = casting.is_plain(values.local(weight)) or hasattr(weight, "_is_flat_param")
+    is_a_parameter = casting.is_castable(weight) or hasattr(weight, "_is_flat_param")
     return is_a_parameter and not tracers.values_are_hidden(weight)
 
 
 def _taken(tensor: Tensor, positions: Tensor) -> Tensor:
-    return values.local(tensor).take(positions)
+    return shards.local(tensor).take(positions)
 
 
 def _after_adam(optimizer: Any, part: _Part) -> Tensor:

@@ -37,7 +37,7 @@ def changes(module: ModuleType) -> list[Change]:
 
 def _saturate_fill(call: Call) -> Plan | None:
     tensor = call.get("input")
-    if tensor is not None and not casting.is_plain(tensor):
+    if tensor is not None and not casting.is_castable(tensor):
         return None
     dtype = call.get("dtype") or (torch.get_default_dtype() if tensor is None else tensor.dtype)
     return _saturate(call, call.names[-1], dtype)

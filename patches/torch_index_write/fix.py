@@ -30,7 +30,7 @@ def changes(module: ModuleType) -> list[Change]:
 
 def _cast_source(call: Call) -> Plan | None:
     destination, source = call.get("input"), call.get(call.names[-1])
-    if not casting.is_plain(destination) or not casting.is_float(source) or source.dtype is destination.dtype:
+    if not casting.is_castable(destination) or not casting.is_float(source) or source.dtype is destination.dtype:
         return None
     if destination.dtype in (*casting.INTEGERS, torch.bool):
         raise Decline("an integer tensor would drop the fractions that are written into it.")

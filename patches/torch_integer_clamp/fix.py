@@ -24,7 +24,7 @@ def changes(module: ModuleType) -> list[Change]:
 
 def _make_bounds_whole(call: Call) -> Plan | None:
     tensor = call.get("input")
-    if not casting.is_plain(tensor) or tensor.dtype not in casting.INTEGERS:
+    if not casting.is_castable(tensor) or tensor.dtype not in casting.INTEGERS:
         return None
     names = [name for name in call.names[1:] if _is_a_float(call.get(name))]
     casts = {name: functools.partial(_as_integer, tensor.dtype, name) for name in names}
@@ -35,7 +35,7 @@ def _make_bounds_whole(call: Call) -> Plan | None:
         return Plan(repairs, replayed_casts=casts)
     mended = call.with_casts(casts)
     if (top := mended.get("max")) is not None:
-        values.require(((tensor <= 1) | (top != 1)).all(), tensor, _IMAGE)
+        values.require(((values.readable(tensor) <= 1) | (top != 1)).all(), tensor, _IMAGE)
     return Plan(repairs, call=mended)
 
 
@@ -46,7 +46,7 @@ def _is_a_float(bound: Any) -> bool:
 def _as_integer(dtype: torch.dtype, side: str, bound: Any) -> Any:
     limits = torch.iinfo(dtype)
     if isinstance(bound, torch.Tensor):
-        whole = bound.detach().to(dtype)
+        whole = values.readable(bound).detach().to(dtype)
         return values.require(((whole.double() == bound) & (bound.abs() < 2.0**63)).all(), whole, _NOT_WHOLE)
     # A bound that no value of the dtype can pass, such as inf, clamps nothing.
     bound = max(float(bound), limits.min) if side == "min" else min(float(bound), limits.max)

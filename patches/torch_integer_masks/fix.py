@@ -22,7 +22,7 @@ def changes(module: ModuleType) -> list[Change]:
 
 def _make_bool(call: Call) -> Plan | None:
     mask = call.get(call.names[-1])
-    if not casting.is_plain(mask) or mask.dtype not in casting.INTEGERS:
+    if not casting.is_castable(mask) or mask.dtype not in casting.INTEGERS:
         return None
     if mask.dtype is torch.uint8 and "bool" not in str(call.error).lower():  # Some operators still take bytes.
         return None

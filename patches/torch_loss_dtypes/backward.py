@@ -23,6 +23,7 @@ from dtype_autofix.authoring import (
     casting,
     dynamo,
     has_release,
+    shards,
     stack,
     values,
     warn_of,
@@ -69,9 +70,9 @@ def _mend_float16(call: Call) -> Plan | None:
 
 def _give_a_gradient(call: Call) -> Plan | None:
     input, target, loss = call.get("input"), call.get("target"), call.result
-    if not (casting.is_float(input) and casting.is_plain(target) and loss.requires_grad):
+    if not (casting.is_float(input) and casting.is_castable(target) and loss.requires_grad):
         return None
-    if not dynamo.keeps_torchs_kernels():
+    if not dynamo.keeps_torchs_kernels() or not _is_computed_without_collectives(input, target):
         return None
     try:
         target = _checked_target(call)
@@ -90,6 +91,12 @@ def _give_a_gradient(call: Call) -> Plan | None:
     # Not a hook on the tensor, of which torch.save would warn.
     mended.grad_fn.register_prehook(lambda _: announce(PATCH.id, repair, site))
     return Plan(finish=lambda _: mended)
+
+
+def _is_computed_without_collectives(input: torch.Tensor, target: torch.Tensor) -> bool:
+    """The loss is computed a second time."""
+    placements = [each.placements if shards.is_sharded(each) else None for each in (input, target)]
+    return placements[0] == placements[1] and not shards.is_partial(input)
 
 
 def _checked_target(call: Call) -> torch.Tensor:

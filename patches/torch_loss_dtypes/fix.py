@@ -7,7 +7,7 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from dtype_autofix.authoring import Call, Change, Plan, Repair, casting, dynamo, on_refusal, risks, signals
+from dtype_autofix.authoring import Call, Change, Plan, Repair, casting, dynamo, on_refusal, risks, shards, signals
 
 from . import backward, targets
 
@@ -44,8 +44,8 @@ def changes(module: ModuleType) -> list[Change]:
 def _operands(call: Call) -> dict[str, Tensor]:
     """Empty for a call that is not this patch's business."""
     operands = {name: value for name in _OPERANDS if (value := call.get(name)) is not None}
-    is_plain = "target" in operands and all(map(casting.is_plain, operands.values()))
-    return operands if is_plain and casting.is_float(call.get("input")) else {}
+    is_castable = "target" in operands and all(map(casting.is_castable, operands.values()))
+    return operands if is_castable and casting.is_float(call.get("input")) else {}
 
 
 def _quantities(call: Call) -> dict[str, Tensor]:
@@ -74,7 +74,7 @@ def _mend_floats(call: Call) -> Plan | None:
 
 def _mend_integers(call: Call) -> Plan | None:
     repairs, mended = [], {}
-    if casting.is_plain(call.get("input")) and call.get("input").dtype not in casting.FLOATS:
+    if casting.is_castable(call.get("input")) and call.get("input").dtype not in casting.FLOATS:
         targets.require_the_right_order(call)
     for name, operand in _operands(call).items():
         if operand.dtype not in (*casting.IDS, torch.bool):
@@ -92,8 +92,15 @@ def _mend_integers(call: Call) -> Plan | None:
     return Plan(repairs, call=call.replace(**mended)) if mended else None
 
 
+def _runs_torchs_kernel(call: Call) -> bool:
+    """Inside `loss_parallel()`, DTensor has an nll_loss of its own, which promotes."""
+    handlers = call.get("input")._op_dispatcher._custom_op_handlers if shards.is_sharded(call.get("input")) else ()
+    is_parallel = torch.ops.aten.nll_loss_forward.default in handlers and call.get("ignore_index") is not None
+    return dynamo.keeps_torchs_kernels() and not is_parallel
+
+
 def _floats_will_be_refused(call: Call) -> bool:
-    if not _operands(call) or not dynamo.keeps_torchs_kernels():
+    if not _operands(call) or not _runs_torchs_kernel(call):
         return False
     is_binary = call.function.__name__ == "binary_cross_entropy"
     other = call.get("target" if is_binary else "weight")
@@ -102,7 +109,7 @@ def _floats_will_be_refused(call: Call) -> bool:
 
 
 def _integers_will_be_refused(call: Call) -> bool:
-    if not _operands(call) or not dynamo.keeps_torchs_kernels():
+    if not _operands(call) or not _runs_torchs_kernel(call):
         return False
     loss, target, weight = call.function.__name__, call.get("target"), call.get("weight")
     if not targets.are_class_ids(call):
@@ -114,6 +121,6 @@ def _integers_will_be_refused(call: Call) -> bool:
 
 def _mend_multi_label_target(call: Call) -> Plan | None:
     target = call.get("target")
-    if not casting.is_plain(target) or target.dtype is not torch.bool:
+    if not casting.is_castable(target) or target.dtype is not torch.bool:
         return None
     return Plan([Repair("a loss's target", torch.bool, torch.float32)], call=call.replace(target=target.float()))

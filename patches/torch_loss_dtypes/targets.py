@@ -28,7 +28,7 @@ def are_class_ids(call: Call) -> bool:
 
 def require_the_right_order(call: Call) -> None:
     input, target = call.get("input"), call.get("target")
-    is_swapped = casting.is_plain(target) and target.requires_grad and not input.requires_grad
+    is_swapped = casting.is_castable(target) and target.requires_grad and not input.requires_grad
     if is_swapped and call.function.__name__ not in _SYMMETRIC:
         raise Decline(_SWAPPED)
 
@@ -52,7 +52,7 @@ def class_ids(call: Call) -> Tensor:
     if target.dtype is torch.uint8:  # torch takes bytes in some shapes, and reads this value as a class there.
         return ids
     return values.require(
-        (ids != wrapped).all(), ids, f"{wrapped} is a class, and also what {ignored} wraps around to."
+        (values.readable(ids) != wrapped).all(), ids, f"{wrapped} is a class, and also what {ignored} wraps around to."
     )
 
 
@@ -62,7 +62,7 @@ def checked(call: Call) -> Tensor | None:
     if loss == "soft_margin_loss" and target.dtype is torch.bool:
         raise Decline("this loss takes targets of -1 and 1, and False would be 0. Pass target.float() * 2 - 1.")
     if loss in _REGRESSIONS and casting.may_be_an_image(target):
-        return values.require((target <= 1).all(), target, _IMAGE)
+        return values.require((values.readable(target) <= 1).all(), target, _IMAGE)
     if loss.startswith("binary_cross_entropy"):
         return values.require_zeros_and_ones(target, _NOT_BINARY)
     if loss in _TAKE_CLASS_IDS:
@@ -75,7 +75,7 @@ def checked(call: Call) -> Tensor | None:
 
 
 def _one_hot(call: Call, class_dimensions: list[int], otherwise: str) -> Tensor:
-    target = call.get("target").long()
+    target = values.readable(call.get("target")).long()
     if target.shape != call.get("input").shape:
         raise Decline(otherwise)
     sums_to_one = [(target.sum(min(dimension, target.dim() - 1)) == 1).all() for dimension in class_dimensions]

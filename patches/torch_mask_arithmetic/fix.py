@@ -15,7 +15,7 @@ def changes(module: ModuleType) -> list[Change]:
 
 def _invert(call: Call) -> Plan | None:
     mask, one = call.get("mask"), call.get("one")
-    if type(one) not in (int, float) or one != 1 or not casting.is_plain(mask) or mask.dtype is not torch.bool:
+    if type(one) not in (int, float) or one != 1 or not casting.is_castable(mask) or mask.dtype is not torch.bool:
         return None
     if isinstance(one, float):  # 1.0 - mask goes on into arithmetic, as in (1.0 - mask) * -10000.
         dtype = torch.get_default_dtype()

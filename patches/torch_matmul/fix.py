@@ -10,16 +10,21 @@ from dtype_autofix.authoring import Call, Change, Plan, casting, layers, on_refu
 
 # Every backend leaves these to torch's own kernels, which want one dtype.
 _WANT_ONE_DTYPE = "matmul __matmul__ linalg.matmul mm bmm addmm baddbmm"
-_OTHERS = """
-    mv dot vdot inner addmv addbmm einsum tensordot chain_matmul cross
-    linalg.multi_dot linalg.vecdot linalg.cross
-"""
+# A compiler may write kernels of its own for these, and for a matmul with a vector. A DTensor never does.
+_WANT_IT_ON_SHARDS = "mv dot vdot inner addmv addbmm"
+_OTHERS = "tensordot chain_matmul cross linalg.multi_dot linalg.vecdot linalg.cross"
 
 
 def changes(module: ModuleType) -> list[Change]:
+    foresight = {
+        _WANT_ONE_DTYPE: _will_refuse,
+        _WANT_IT_ON_SHARDS: lambda call: call.tracer == "shards" and _will_refuse(call),
+        "einsum": _einsum_will_refuse,
+        _OTHERS: None,
+    }
     return [
-        on_refusal(torch, spellings(torch, _WANT_ONE_DTYPE), _promote, will_refuse=_will_refuse, skip_if_caught=True),
-        on_refusal(torch, spellings(torch, _OTHERS), _promote, skip_if_caught=True),
+        on_refusal(torch, spellings(torch, names), _promote, will_refuse=will_refuse, skip_if_caught=True)
+        for names, will_refuse in foresight.items()
     ]
 
 
@@ -30,7 +35,22 @@ def _promote(call: Call) -> Plan | None:
 
 
 def _will_refuse(call: Call) -> bool:
-    floats = operands.floats_of(call)
-    if len(floats) < 2 or "out" in call.kwargs or any(each.dim() < 2 for each in floats[-2:]):
+    floats, fewest_dimensions = operands.floats_of(call), 1 if call.tracer == "shards" else 2
+    if len(floats) < 2 or "out" in call.kwargs or any(each.dim() < fewest_dimensions for each in floats[-2:]):
         return False
     return casting.is_sure_to_be_refused(*floats[-2:])
+
+
+def _einsum_will_refuse(call: Call) -> bool:
+    """It multiplies elementwise, which promotes, unless it sums over a dimension that both operands have."""
+    floats = operands.floats_of(call)
+    if call.tracer != "shards" or len(floats) != 2 or not casting.is_sure_to_be_refused(*floats):
+        return False
+    terms, _, result = call.args[0].replace(" ", "").partition("->")
+    first, second = map(_sizes_by_label, terms.split(","), floats)
+    return any(first[label] > 1 and second[label] > 1 for label in (first.keys() & second.keys()) - set(result))
+
+
+def _sizes_by_label(term: str, operand: torch.Tensor) -> dict[str, int]:
+    leading, _, trailing = term.partition("...")
+    return dict([*zip(leading, operand.shape), *zip(reversed(trailing), reversed(operand.shape))])

@@ -25,9 +25,9 @@ _LERPS_OF_LISTS = dict.fromkeys(["_foreach_lerp", "_foreach_lerp_"], "self tenso
 def changes(module: ModuleType) -> list[Change]:
     return [
         on_refusal(torch, spellings(torch, _OPERATORS), _promote, skip_if_caught=True),
-        on_refusal(torch, spellings(torch, "lerp"), _promote_lerp, skip_if_caught=True),
+        on_refusal(torch, spellings(torch, "lerp"), _promote_lerp, will_refuse=_lerp_will_refuse, skip_if_caught=True),
         on_refusal(torch, {"linalg.lstsq": "input b rcond"}, _promote_least_squares, skip_if_caught=True),
-        on_refusal(torch, _LERPS_OF_LISTS, _promote_each_lerp, skip_if_caught=True),
+        on_refusal(torch, _LERPS_OF_LISTS, _promote_each_lerp, will_refuse=_a_lerp_will_refuse, skip_if_caught=True),
     ]
 
 
@@ -60,6 +60,21 @@ def _promote_lerp(call: Call) -> Plan | None:
     return plan
 
 
+def _lerp_will_refuse(call: Call) -> bool:
+    return call.tracer == "shards" and _is_mixed(*operands.floats_of(call))
+
+
+def _a_lerp_will_refuse(call: Call) -> bool:
+    lists = [each for each in operands.by_place(call).values() if isinstance(each, (list, tuple))]
+    return call.tracer == "shards" and any(map(_is_mixed, *lists))
+
+
+def _is_mixed(start: Any = None, end: Any = None, weight: Any = None, *_: Any) -> bool:
+    """Later releases promote a weight that is a scalar."""
+    others = [end, weight] if isinstance(weight, Tensor) and weight.dim() else [end]
+    return any(isinstance(each, Tensor) and each.dtype is not start.dtype for each in others)
+
+
 def _promote_each_lerp(call: Call) -> Plan | None:
     starts, ends = call.get("self"), call.get("tensors1")
     weights = call.get("weights") if call.get("weight") is None else call.get("weight")
@@ -70,6 +85,8 @@ def _promote_each_lerp(call: Call) -> Plan | None:
         return None
     rows = list(zip(starts, ends, weights if is_listed else [weights] * len(ends)))
     if in_place:
+        if call.tracer == "shards" and call.error is not None:  # Some tensors have changed, and no rank knows which.
+            return None
         if torch.is_grad_enabled() and any(each.requires_grad for each in operands.floats_of(call)):
             raise Decline("the refused call has changed some of the tensors, and autograd has no record of that.")
         # torch goes through the list in order, so those before the first that it refuses have been updated already.

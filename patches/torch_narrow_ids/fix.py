@@ -20,12 +20,13 @@ def changes(module: ModuleType) -> list[Change]:
     if module is not torch:
         return generation.changes(module)
     look_ups = {
-        **dict.fromkeys(["embedding", "embedding_renorm_"], "weight indices"),
+        "embedding_renorm_": "weight indices",
         "nn.functional.one_hot": "indices num_classes",
         **spellings(torch, _INDEXERS, "input dim index"),
         **spellings(torch, "take_along_dim", "input indices dim"),
     }
     return [
+        on_refusal(torch, {"embedding": "weight indices"}, _widen, will_refuse=_shards_will_refuse, skip_if_caught=True),
         on_refusal(torch, look_ups, _widen, skip_if_caught=True),
         # Not its builtin: this function computes the offsets in the dtype of the ids, where they fail or wrap around.
         on_refusal(torch.nn.functional, "embedding_bag", _widen_bags, skip_if_caught=True),
@@ -37,7 +38,7 @@ def changes(module: ModuleType) -> list[Change]:
 def _widen(call: Call, names: tuple[str, ...] = _IDS) -> Plan | None:
     if "one_hot" in call.function.__name__ and not call.args:
         names = ("input",)
-    given = {name: ids.dtype for name in names if casting.is_plain(ids := call.get(name))}
+    given = {name: ids.dtype for name in names if casting.is_castable(ids := call.get(name))}
     narrow = {name: dtype for name, dtype in given.items() if dtype in casting.IDS and dtype is not torch.int64}
     choices, ids = _number_of_choices(call), [dtype for name, dtype in narrow.items() if name != "offsets"]
     repairs = [
@@ -47,11 +48,15 @@ def _widen(call: Call, names: tuple[str, ...] = _IDS) -> Plan | None:
     return Plan(repairs, replayed_casts=dict.fromkeys(narrow, torch.Tensor.long)) if narrow else None
 
 
+def _shards_will_refuse(call: Call) -> bool:
+    return call.tracer == "shards" and call.get("indices").dtype not in (torch.int32, torch.int64)
+
+
 def _number_of_choices(call: Call) -> object:
-    if casting.is_plain(table := call.get("weight")):
+    if casting.is_castable(table := call.get("weight")):
         return table.size(0)
     table, dim = call.get("input"), call.get("dim")
-    has_the_dim = casting.is_plain(table) and type(dim) is int and -table.dim() <= dim < table.dim()
+    has_the_dim = casting.is_castable(table) and type(dim) is int and -table.dim() <= dim < table.dim()
     return table.size(dim) if has_the_dim else call.get("num_classes")
 
 
@@ -62,7 +67,7 @@ def _widen_bags(call: Call) -> Plan | None:
 def _widen_labels(call: Call) -> Plan | None:
     """A language model pads its labels with -100, which an unsigned dtype cannot hold."""
     labels = call.get("input")
-    if not casting.is_plain(labels) or labels.dtype.is_signed or call.get("value") != _IGNORED_LABEL:
+    if not casting.is_castable(labels) or labels.dtype.is_signed or call.get("value") != _IGNORED_LABEL:
         return None
     return _widen(call, ("input",))
 
@@ -70,7 +75,7 @@ def _widen_labels(call: Call) -> Plan | None:
 def _widen_parts(call: Call) -> Plan | None:
     parts = list(tensors_in(call.get("tensors")))
     dtypes = {part.dtype for part in parts}
-    if torch.int64 not in dtypes or not dtypes <= set(casting.IDS) or not all(map(casting.is_plain, parts)):
+    if torch.int64 not in dtypes or not dtypes <= set(casting.IDS) or not all(map(casting.is_castable, parts)):
         return None
     repairs = [Repair("ids", dtype, torch.int64) for dtype in generation.UNPROMOTED if dtype in dtypes]
     return (

@@ -7,7 +7,7 @@ import math
 import torch
 from torch import Tensor
 
-from dtype_autofix.authoring import Call, has_release, values
+from dtype_autofix.authoring import Call, has_release, shards, values
 
 from . import BOOL_ROWS_ON_CUDNN, kernels
 
@@ -18,6 +18,8 @@ _has_hidden_rows = values.LastVerdict()
 
 def are_fatal(call: Call, dtype: torch.dtype) -> bool:
     query = call.get("query")
+    if shards.is_sharded(query):  # The rows would have to be read, and the ranks might disagree.
+        return False
     if not (query.requires_grad and torch.is_grad_enabled() and has_the_faulty_kernel(query.device)):
         return False
     if call.get("attn_mask").dtype is torch.bool and not has_release("torch", BOOL_ROWS_ON_CUDNN):

@@ -37,7 +37,7 @@ def _becomes_bool(reading: str | None, mask: Tensor) -> bool:
 
 def _reading_of(mask: Tensor, dtype: torch.dtype) -> str | None:
     """None in a graph, which holds both readings and chooses as it runs."""
-    if mask.numel() == 0:
+    if values.readable(mask).numel() == 0:
         raise Decline(_DOUBTFUL)
     if (bounds := _bounds.of(mask, _measure)) is None:
         return None
@@ -90,7 +90,7 @@ def _from_floats(dtype: torch.dtype, is_refused: bool, mask: Tensor) -> Tensor:
     if is_refused:  # Otherwise there is no error to stand, and the kernel would misread the mask.
         mask = attention.require_additive(mask)
     if casting.waits_for_the_device(mask.dtype, dtype) and mask.numel():
-        highest = _highest.of(mask, lambda mask: mask.detach().max())
+        highest = _highest.of(values.readable(mask), lambda mask: mask.detach().max())
         if highest is None or highest > torch.finfo(dtype).max:
             mask = values.require((mask.to(dtype).isposinf() == mask.isposinf()).all(), mask, casting.TOO_LARGE)
     mended = _saturated(mask, dtype)

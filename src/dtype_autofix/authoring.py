@@ -23,7 +23,7 @@ from dtype_autofix.intercept.views import View
 from dtype_autofix.source import expressions, stack, statements
 
 if TYPE_CHECKING:
-    from dtype_autofix.context import autocast, tracers
+    from dtype_autofix.context import autocast, shards, tracers
     from dtype_autofix.intercept import optimizers
     from dtype_autofix.numerics import (
         attention,
@@ -43,8 +43,8 @@ else:
     def __getattr__(name):
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        folder = {"autocast": "context", "tracers": "context", "optimizers": "intercept"}.get(name, "numerics")
-        return importlib.import_module(f"dtype_autofix.{folder}.{name}")
+        folders = {"autocast": "context", "shards": "context", "tracers": "context", "optimizers": "intercept"}
+        return importlib.import_module(f"dtype_autofix.{folders.get(name, 'numerics')}.{name}")
 
 
 # fmt: off
@@ -58,7 +58,7 @@ __all__ = [  # noqa: RUF022 (grouped by use)
     # What is said outside a plan.
     "announce", "warn_of", "Concern", "PREFIX", "dtype_name", "size_in_words",
     # What is going on around the call.
-    "autocast", "dynamo", "tracers", "stack", "statements", "expressions",
+    "autocast", "dynamo", "shards", "tracers", "stack", "statements", "expressions",
     # Arithmetic that several patches share.
     "casting", "values", "operands", "promotion", "signals", "risks", "tensors_in",
     "attention", "layers", "epsilon", "master_weights", "loaded_moments",

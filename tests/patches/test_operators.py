@@ -77,7 +77,7 @@ class TestMatmul:
 
     def test_in_place_the_destination_decides(self, notices):
         same(NARROW.clone().addmm_(WIDE, WIDE), NARROW.clone().addmm_(NARROW, NARROW))
-        assert "loses precision" in notices[0]
+        assert "small terms may be lost" in notices[0]
 
     def test_out_has_to_be_the_widest(self):
         same(torch.mm(NARROW, WIDE, out=torch.empty(3, 3)), NARROW.float() @ WIDE)
@@ -147,7 +147,7 @@ class TestFill:
     @pytest.mark.parametrize(("dtype", "value"), [(torch.float16, -1e9), (torch.bfloat16, torch.finfo().min)])
     def test_the_minimum_is_written(self, fill, dtype, value, notices):
         same(fill(WIDE.to(dtype), value), fill(WIDE.to(dtype), torch.finfo(dtype).min))
-        assert any("loses precision" in line for line in notices)
+        assert any("small terms may be lost" in line for line in notices)
 
     def test_a_positive_value_keeps_its_error(self):
         with refused("overflow", "positive"):

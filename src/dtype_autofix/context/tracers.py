@@ -8,12 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dtype_autofix.context import shards
+
 _SYMBOLIC = ("FakeTensor", "FunctionalTensor")
 _CHECKPOINTING = ("_CachingTorchDispatchMode", "_CachedTorchDispatchMode")
 
 
 def is_symbolic(value: Any) -> bool:
-    return type(value).__name__ in _SYMBOLIC
+    return type(shards.local(value)).__name__ in _SYMBOLIC
 
 
 def tracer_of(operands: list[Any]) -> str | None:
@@ -21,6 +23,8 @@ def tracer_of(operands: list[Any]) -> str | None:
         return "jit"
     if any(map(is_symbolic, operands)) or _graph_recorder():
         return "graph"
+    if any(map(shards.is_sharded, operands)):
+        return "shards"
     return "checkpoint" if any(type(mode).__name__ in _CHECKPOINTING for mode in _dispatch_modes()) else None
 
 

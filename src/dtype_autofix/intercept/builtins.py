@@ -15,7 +15,7 @@ from torch import Tensor
 from torch._C import _is_tracing, _len_torch_dispatch_stack
 from torch.overrides import has_torch_function
 
-from dtype_autofix.context import dynamo, tracers
+from dtype_autofix.context import dynamo, shards, tracers
 from dtype_autofix.intercept import dispatch, overrides, targets, wrapper
 from dtype_autofix.intercept.calls import UNTOUCHED, Call, Function, Plan, Rule
 from dtype_autofix.intercept.guard import FAILED, guarded
@@ -23,7 +23,7 @@ from dtype_autofix.intercept.replay import Replays
 
 _NAMESPACES = "functional nn.functional linalg fft special _C _C._nn _C._linalg _C._fft _C._special"
 _USUAL_FIRST_ARGUMENTS = frozenset([Tensor, torch.nn.Parameter, list, tuple, torch.Size, int, float, str])
-_tracers_have_been_used = False
+_tracers_have_been_used = _meshes_have_been_made = False
 
 
 class Builtin(targets.Target):
@@ -48,7 +48,7 @@ class Builtin(targets.Target):
         super().set_rules(rules)
 
     def choose_test(self) -> None:
-        if self.watching_rules or self._replays.known or _tracers_have_been_used:
+        if self.watching_rules or self._replays.known or _tracers_have_been_used or _meshes_have_been_made:
             self.needs_precheck = self._is_wanted
         else:
             self.needs_precheck = None if self._dispatches_by_name else overrides.may_apply
@@ -58,6 +58,8 @@ class Builtin(targets.Target):
         if self._replays.known or not args or type(args[0]) not in _USUAL_FIRST_ARGUMENTS:
             return True
         if _tracers_have_been_used and not dynamo.is_tracing() and (_is_tracing() or _len_torch_dispatch_stack()):
+            return True
+        if _meshes_have_been_made and any(map(shards.is_sharded, overrides.operands_of(args, kwargs))):
             return True
         # This comes first, since a mode would see what a test reads.
         may_be_overridden = has_torch_function(args) if self._dispatches_by_name else overrides.may_apply(args, kwargs)
@@ -113,8 +115,20 @@ def expect_tracers(call: Call) -> None:
     global _tracers_have_been_used
     if not _tracers_have_been_used:
         _tracers_have_been_used = True
-        for target in list(targets.by_wrapper.values()):
-            target.choose_test()
+        _choose_tests()
+
+
+def expect_shards(call: Call) -> None:
+    """So does a DTensor. It may gather an operand before its kernel refuses, which the cast by hand would not do."""
+    global _meshes_have_been_made
+    if not _meshes_have_been_made:
+        _meshes_have_been_made = True
+        _choose_tests()
+
+
+def _choose_tests() -> None:
+    for target in list(targets.by_wrapper.values()):
+        target.choose_test()
 
 
 def _tracer_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:

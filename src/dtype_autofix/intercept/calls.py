@@ -21,7 +21,10 @@ class Call(NamedTuple):
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     tracer: str | None = None
-    """What is recording the call: "graph" (torch.compile, export, make_fx), "jit" or "checkpoint"."""
+    """What stands between the call and torch's kernel, so that a refusal has to be foreseen.
+
+    It is "graph" (torch.compile, export, make_fx), "jit", "shards" (a DTensor) or "checkpoint".
+    """
     names: tuple[str, ...] = ()
     error: Exception | None = None
     """For a rule that runs on refusal."""

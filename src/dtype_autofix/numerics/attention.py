@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from dtype_autofix.context import shards
 from dtype_autofix.intercept.calls import Call
 from dtype_autofix.numerics import casting, values
 
@@ -19,9 +20,11 @@ _hides_nothing = values.LastVerdict()
 
 def require_additive(mask: Tensor) -> Tensor:
     """For a float mask that was refused. A learned bias is additive, whatever it holds."""
-    if mask.requires_grad or not mask.numel() or _hides_nothing.of(mask, _is_of_zeros_and_ones) is False:
+    if mask.requires_grad or not mask.numel() or shards.differs_by_rank(mask):
         return mask
-    return values.require(~_is_of_zeros_and_ones(mask), mask, _ZEROS_AND_ONES)
+    if _hides_nothing.of(whole := shards.local(mask), _is_of_zeros_and_ones) is False:
+        return mask
+    return values.require(~_is_of_zeros_and_ones(whole), mask, _ZEROS_AND_ONES)
 
 
 def _is_of_zeros_and_ones(mask: Tensor) -> Tensor:
@@ -31,7 +34,7 @@ def _is_of_zeros_and_ones(mask: Tensor) -> Tensor:
 
 def is_plain_call(call: Call) -> bool:
     mask = call.get("attn_mask")
-    return all(casting.is_float(call.get(name)) for name in OPERANDS) and (mask is None or casting.is_plain(mask))
+    return all(casting.is_float(call.get(name)) for name in OPERANDS) and (mask is None or casting.is_castable(mask))
 
 
 def runs_torchs_kernel(call: Call) -> bool:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dtype_autofix.context import autocast, dynamo, tracers
+from dtype_autofix.context import autocast, dynamo, shards, tracers
 from dtype_autofix.core.events import Repair
 from dtype_autofix.numerics import values
 
@@ -30,15 +30,23 @@ TOO_LARGE = "the cast would turn finite values into inf."
 
 
 def is_plain(value: Any) -> bool:
-    """Subclasses (quantized, sharded, nested) have dtype rules of their own, so no patch touches them."""
-    if type(value) is not Tensor and type(value) is not torch.nn.Parameter and not tracers.is_symbolic(value):
-        return False
+    """Quantized, nested and other subclasses have dtype rules of their own, so no patch touches them."""
+    if shards.is_awaited(value):
+        return is_plain(value.elem)
+    if type(value) is not Tensor and type(value) is not torch.nn.Parameter:
+        if shards.is_sharded(value) or not tracers.is_symbolic(value):
+            return False
     # Dynamo meets no strided nested tensors, and asking would leave a node in its graph.
     return value.layout is torch.strided and (dynamo.is_tracing() or not value.is_nested)
 
 
+def is_castable(value: Any) -> bool:
+    """Plain, or a DTensor of plain parts. A rule that accepts one has to decide alike on every rank."""
+    return is_plain(shards.local(value))
+
+
 def is_float(value: Any) -> bool:
-    return is_plain(value) and value.dtype in FLOATS
+    return is_castable(value) and value.dtype in FLOATS
 
 
 def is_float16_on_the_cpu(input: Any = None, *_: Any, **__: Any) -> bool:
@@ -79,8 +87,10 @@ def to(dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
     def cast(tensor: Tensor) -> Tensor:
         if dtype is torch.bfloat16 and tensor.dtype is torch.float32:
             return _saturated_bfloat16(tensor)
-        result = convert(tensor)
-        if tensor.dtype not in risky or _has_finite_sum(result):
+        if tensor.dtype not in risky:
+            return convert(tensor)
+        result = convert(values.readable(tensor))
+        if _has_finite_sum(result):
             return result
         return values.require((result.isinf() == tensor.isinf()).all(), result, TOO_LARGE)
 
@@ -89,12 +99,17 @@ def to(dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
 
 def _saturated_bfloat16(tensor: Tensor) -> Tensor:
     """Only masks lie beyond bfloat16's range, so they are saturated, and the device is not waited for."""
+    if shards.is_partial(tensor):  # Its terms are no masks, and clamp would add them up.
+        return tensor.bfloat16()
     source = tensor.detach() if tensor.requires_grad else tensor
     # The second term is lost in the rounding of a finite value, and brings inf back.
     saturated = source.clamp(-_BFLOAT16_MAX, _BFLOAT16_MAX).add(source, alpha=2.0**-100).bfloat16()
     if not tensor.requires_grad:
         return saturated
     result = tensor.bfloat16()  # Unlike clamp, the cast keeps no operand for backward.
+    if shards.is_sharded(tensor):  # In backward, `where` would add up a gradient that the cast leaves in terms.
+        result.detach().copy_(saturated)
+        return result
     return torch.where(result.isinf(), saturated, result)
 
 
@@ -119,4 +134,4 @@ def rounds_integers(tensor: Tensor, dtype: torch.dtype) -> bool:
     """Whether a cast to a float dtype may change one of the tensor's integers. float32 is exact up to 2**24."""
     if tensor.dtype not in IDS or torch.iinfo(tensor.dtype).max <= 2 / torch.finfo(dtype).eps:
         return False
-    return tracers.values_are_hidden(tensor) or not values.read((tensor.to(dtype).to(tensor.dtype) == tensor).all())
+    return not values.can_be_read(tensor) or not values.read((tensor.to(dtype).to(tensor.dtype) == tensor).all())

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dtype_autofix.context import tracers
+from dtype_autofix.context import shards, tracers
 from dtype_autofix.intercept.calls import Call
 from dtype_autofix.numerics import casting, values
 
@@ -49,16 +49,16 @@ def _read_gradients(optimizer: Any) -> bool:
 
 def _divides_by_zero(optimizer: Any, group: dict[str, Any], weight: Tensor) -> Tensor:
     state, gradient = optimizer.state.get(weight, {}), weight.grad
-    moment = next((values.local(state[name]) for name in _SECOND_MOMENTS if name in state), None)
+    moment = next((shards.local(state[name]) for name in _SECOND_MOMENTS if name in state), None)
     if gradient.is_sparse:  # Only the rows that have a gradient are updated.
         gradient = gradient.coalesce()
         moment, gradient = None if moment is None else moment[tuple(gradient.indices())], gradient.values()
-    gradient = values.local(gradient).float()
+    gradient = shards.local(gradient).float()
     if (scale := getattr(optimizer, "grad_scale", None)) is not None:  # A fused optimizer unscales for itself.
         gradient = gradient / scale.to(gradient.device)
     is_decoupled = group.get("decoupled_weight_decay") or any("AdamW" in k.__name__ for k in type(optimizer).__mro__)
     if group.get("weight_decay") and not is_decoupled and not weight.grad.is_sparse:
-        gradient = gradient + group["weight_decay"] * values.local(weight)
+        gradient = gradient + group["weight_decay"] * shards.local(weight)
     decay = group["betas"][1] if "betas" in group else group.get("alpha", group.get("rho", 1.0))
     is_adamax = isinstance(optimizer, torch.optim.Adamax)
     added = gradient.abs() if is_adamax else gradient.square() * (1 - decay or 1.0)

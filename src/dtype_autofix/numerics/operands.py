@@ -22,7 +22,7 @@ def floats_of(call: Call) -> list[Tensor]:
     """Empty if any operand is of a kind that has dtype rules of its own."""
     tensors = list(tensors_in(list(by_place(call).values())))
     floats = [tensor for tensor in tensors if tensor.is_floating_point()]
-    return floats if all(map(casting.is_plain, tensors)) and all(map(casting.is_float, floats)) else []
+    return floats if all(map(casting.is_castable, tensors)) and all(map(casting.is_float, floats)) else []
 
 
 def casts(call: Call, dtype: torch.dtype, places: Collection[Any] | None = None) -> dict[Any, Function]:

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dtype_autofix.context import tracers
 from dtype_autofix.core.events import dtype_name
 from dtype_autofix.core.tensors import tensors_in
 from dtype_autofix.intercept.calls import Call, Decline
@@ -26,7 +25,7 @@ def require_kept(call: Call, places: Iterable[Any], dtype: torch.dtype) -> None:
     """For the arguments that are about to be cast. Only a line's first call is checked, so no run ends on one batch."""
     for place in places:
         for tensor in tensors_in(call.get(place)):
-            if casting.waits_for_the_device(tensor.dtype, dtype) and not tracers.values_are_hidden(tensor):
+            if casting.waits_for_the_device(tensor.dtype, dtype) and values.can_be_read(tensor):
                 _check_once(tensor.detach(), place, dtype)
 
 

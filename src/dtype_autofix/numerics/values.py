@@ -10,8 +10,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
 
-from dtype_autofix.context import tracers
+from dtype_autofix.context import shards, tracers
 from dtype_autofix.core.events import PREFIX
 from dtype_autofix.core.gates import has_release
 from dtype_autofix.core.tensors import base_of
@@ -20,11 +21,26 @@ from dtype_autofix.intercept.guard import is_out_of_memory
 
 # Older releases of inductor drop _assert_async without a word.
 _GRAPHS_KEEP_ASSERTIONS = has_release("torch", ">=2.13")
+_SHARDED = (
+    "the repair depends on the tensor's values, and this is a DTensor. Each rank would see other values, and might "
+    "decide otherwise."
+)
+
+
+def can_be_read(tensor: Tensor) -> bool:
+    return not (shards.is_sharded(tensor) or tracers.values_are_hidden(tensor))
+
+
+def readable(tensor: Tensor) -> Tensor:
+    """For a tensor whose values have to be checked. It comes before the check, which might be a collective."""
+    if shards.is_sharded(tensor):
+        raise Decline(_SHARDED)
+    return tensor
 
 
 def read(tensor: Tensor) -> Any:
-    """The tensor as Python numbers. None in a graph or under vmap, where values cannot steer a program."""
-    if tracers.values_are_hidden(tensor):
+    """The tensor as Python numbers. None in a graph, under vmap or on shards, where values cannot steer a program."""
+    if not can_be_read(tensor):
         return None
     try:
         return tensor.tolist() if tensor.dim() else tensor.item()
@@ -39,7 +55,7 @@ def unobserved() -> Iterator[None]:
     Unlike a repair, such a look must not end the program by running out of memory.
     """
     try:
-        with torch._C.DisableTorchFunction(), _under(torch._C._DisableTorchDispatch):
+        with torch._C.DisableTorchFunction(), _disable_current_modes():
             yield
     except Exception as error:
         if is_out_of_memory(error):
@@ -55,11 +71,6 @@ def _under(kind: type) -> Iterator[None]:
             yield
     finally:
         del guard
-
-
-def local(tensor: Tensor) -> Tensor:
-    """This rank's part of a sharded tensor, which can be read without a collective."""
-    return getattr(tensor, "_local_tensor", tensor)
 
 
 def require(condition: Tensor, value: Tensor, otherwise: str) -> Tensor:
@@ -109,7 +120,9 @@ def _define_operator() -> Any:
 
 
 def require_zeros_and_ones(tensor: Tensor, otherwise: str) -> Tensor:
-    return tensor if tensor.dtype is torch.bool else require(((tensor == 0) | (tensor == 1)).all(), tensor, otherwise)
+    if tensor.dtype is torch.bool:
+        return tensor
+    return require(((readable(tensor) == 0) | (tensor == 1)).all(), tensor, otherwise)
 
 
 class LastVerdict:
@@ -119,7 +132,7 @@ class LastVerdict:
         self._last: tuple[Any, Any, Any] = (lambda: None, None, None)
 
     def of(self, tensor: Tensor, measure: Callable[[Tensor], Tensor]) -> Any:
-        if tracers.values_are_hidden(tensor):
+        if not can_be_read(tensor):
             return None
         base, state, verdict = self._last
         if state is None or base() is not base_of(tensor) or state != _state_of(tensor):
@@ -127,7 +140,7 @@ class LastVerdict:
         return verdict
 
     def keep(self, tensor: Tensor, verdict: Any) -> None:
-        if verdict is not None and not tracers.values_are_hidden(tensor):
+        if verdict is not None and can_be_read(tensor):
             self._last = (weakref.ref(base_of(tensor)), _state_of(tensor), verdict)
 
 
