@@ -23,7 +23,7 @@ STACKS = {
 SHOWN, ABSENT, CANNOT_RUN = "repaired", "not needed", "inconclusive"
 
 ANY_TORCH = ["layer_input", "loss_dtypes", "numpy_bf16", "matmul", "index_write", "mask_arithmetic", "fill_overflow"]
-ANY_TORCH += ["half_kernels", "mixed_floats", "integer_masks", "integer_clamp", "narrow_ids"]
+ANY_TORCH += ["half_kernels", "mixed_floats", "integer_masks", "integer_clamp", "integer_mean", "narrow_ids"]
 ANY_TORCH += ["autocast_cache", "bf16_lost_updates", "bf16_master_weights"]
 SDPA = ["sdpa_mask", "sdpa_qkv"]
 FLOAT16_TRAINING = ["grad_scaler", "fp16_epsilon", "fp16_master_weights"]

@@ -26,7 +26,7 @@ from dtype_autofix.authoring import (
     tracers,
 )
 
-from . import tables
+from . import constructors, sparse, tables
 
 _FASTER = "load the model in float32, or move it to a GPU. Either is far faster than float16 on this CPU."
 _BINOMIAL = {"binomial": "count prob generator"}
@@ -44,6 +44,8 @@ def changes(module: ModuleType) -> list[Change]:
     return [
         where_refused(tables.STAY_FLOAT32, _widen),
         where_refused(tables.COME_BACK, _widen_and_cast_back),
+        where_refused(tables.SPARSE_PRODUCTS, sparse.widen),
+        where_refused(tables.CONSTRUCTORS, constructors.make_in_float32),
         before(torch, dropouts, _widen_and_cast_back, when=_drops_float16, skip_if_caught=True),
         before(torch, _BINOMIAL, _note_random_state, when=_has_half_counts),
         on_refusal(torch, _BINOMIAL, _widen_and_rewind, skip_if_caught=True),

@@ -6,6 +6,15 @@ more often than the others, so they are wrapped no later than they have to be.
 
 DROPOUTS = "dropout feature_dropout alpha_dropout feature_alpha_dropout"
 
+CONSTRUCTORS = {"<2.4": "eye logspace _VF.range hann_window hamming_window blackman_window kaiser_window"}
+
+SPARSE_PRODUCTS = {
+    ">=2.0": """
+        _C._sparse._sparse_mm _C._sparse.sparse_sampled_addmm _C._sparse._sparse_addmm
+        matmul __matmul__ mm bmm mv addmm addmv spmm dsmm hspmm smm sspaddmm nn.functional.linear
+    """
+}
+
 # Their results stay float32, as under autocast: a spectrum overflows float16, and a rounded threshold picks others.
 STAY_FLOAT32 = {
     ">=2.0": """

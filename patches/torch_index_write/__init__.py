@@ -1,7 +1,7 @@
 from dtype_autofix.authoring import Advice, Patch, wordings
 
 PATCH = Patch(
-    summary="Casts the source of an indexed write to the destination's float dtype.",
+    summary="Casts the source of an indexed write to the destination's dtype.",
     affected={"torch": ">=2.0"},
     tested={"torch": "2.16.0"},
     targets=("torch",),
@@ -10,14 +10,13 @@ PATCH = Patch(
         __name__,
         errors=(
             rf"Index put requires the source and destination dtypes match (?! , got {wordings.INTEGER} )",
-            rf"expected self and source to have same dtypes but got {wordings.FLOAT}",
-            rf"self \( {wordings.FLOAT} \) and source \( \w{{1,60}} \) must have the same scalar type",
-            rf"self and source expected to have the same dtype, but got \(self\) {wordings.FLOAT}",
+            *wordings.writes(wordings.FLOAT, r"\w"),
+            *wordings.writes(wordings.INTEGER, wordings.INTEGER),
             r"Expected self.dtype to be equal to src.dtype",
         ),
         meaning="an indexed write got a source of another dtype than its destination.",
         by_hand="cast the source: source.to(destination.dtype).",
-        left_alone="only floats are cast to floats, and only where they stay finite.",
+        left_alone="floats are cast only to floats, where they stay finite, and integers only to wider ones.",
         keywords="scatter index put add",
     ),
 )

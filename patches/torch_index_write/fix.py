@@ -6,7 +6,7 @@ from types import ModuleType
 
 import torch
 
-from dtype_autofix.authoring import Call, Change, Decline, Plan, casting, on_refusal, risks, signals, spellings
+from dtype_autofix.authoring import Call, Change, Decline, Plan, Repair, casting, on_refusal, risks, signals, spellings
 
 # The destination comes first and the source last.
 _WRITES = {
@@ -30,8 +30,10 @@ def changes(module: ModuleType) -> list[Change]:
 
 def _cast_source(call: Call) -> Plan | None:
     destination, source = call.get("input"), call.get(call.names[-1])
-    if not casting.is_castable(destination) or not casting.is_float(source) or source.dtype is destination.dtype:
+    if not casting.is_castable(destination) or not casting.is_castable(source) or source.dtype is destination.dtype:
         return None
+    if source.dtype not in casting.FLOATS:
+        return _widen_integers(call, source.dtype, destination.dtype)
     if destination.dtype in (*casting.INTEGERS, torch.bool):
         raise Decline("an integer tensor would drop the fractions that are written into it.")
     if destination.dtype not in casting.FLOATS:
@@ -40,6 +42,17 @@ def _cast_source(call: Call) -> Plan | None:
     signals.require_kept(call, call.names[-1:], destination.dtype)
     risk = risks.of_a_total(destination.dtype) if _adds(call) else ""
     return Plan([repair.at_the_risk(risk)], replayed_casts={call.names[-1]: casting.to(destination.dtype)})
+
+
+def _widen_integers(call: Call, source: torch.dtype, destination: torch.dtype) -> Plan | None:
+    if source not in (torch.bool, *casting.IDS) or destination not in casting.IDS:
+        return None
+    if source is not torch.bool:
+        given, held = torch.iinfo(source), torch.iinfo(destination)
+        if given.min < held.min or given.max > held.max:
+            raise Decline("the destination cannot hold every integer that the source can, and the others would wrap.")
+    repair = Repair("the source of an indexed write", source, destination)
+    return Plan([repair], replayed_casts={call.names[-1]: lambda tensor: tensor.to(destination)})
 
 
 def _adds(call: Call) -> bool:

@@ -26,7 +26,7 @@ def changes(module: ModuleType) -> list[Change]:
         **spellings(torch, "take_along_dim", "input indices dim"),
     }
     return [
-        on_refusal(torch, {"embedding": "weight indices"}, _widen, will_refuse=_shards_will_refuse, skip_if_caught=True),
+        on_refusal(torch, {"embedding": "weight indices"}, _widen, will_refuse=_shards_refuse, skip_if_caught=True),
         on_refusal(torch, look_ups, _widen, skip_if_caught=True),
         # Not its builtin: this function computes the offsets in the dtype of the ids, where they fail or wrap around.
         on_refusal(torch.nn.functional, "embedding_bag", _widen_bags, skip_if_caught=True),
@@ -48,7 +48,7 @@ def _widen(call: Call, names: tuple[str, ...] = _IDS) -> Plan | None:
     return Plan(repairs, replayed_casts=dict.fromkeys(narrow, torch.Tensor.long)) if narrow else None
 
 
-def _shards_will_refuse(call: Call) -> bool:
+def _shards_refuse(call: Call) -> bool:
     return call.tracer == "shards" and call.get("indices").dtype not in (torch.int32, torch.int64)
 
 

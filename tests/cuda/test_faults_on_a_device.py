@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from dtype_autofix.advice import lines
 from helpers import needs, passes, run_code, toy_llama
 
 BF16 = torch.bfloat16
@@ -39,6 +40,7 @@ FAULTS = {
         lambda x, cast: torch.fft.rfft(cast(x.to(BF16), torch.float32)),
     ],
     "torch_narrow_ids": [lambda x, cast: F.embedding(cast(x.argmax(1).short(), torch.int64), x)],
+    "torch_integer_mean": [lambda x, cast: cast(x.new_ones(4, 2).tril().bool(), torch.float32).mean(0)],
     "torch_integer_clamp": [lambda x, cast: x.argmax(1).clamp_(max=cast(x.new_ones(()), torch.int64))],
     "torch_integer_masks": [lambda x, cast: x.masked_fill(cast((x > 0).long(), torch.bool), 0)],
     "torch_fill_overflow": [lambda x, cast: x.half().masked_fill(x > 0, -65504 if cast is torch.Tensor.to else -1e9)],
@@ -144,3 +146,22 @@ def test_a_config_is_saved_with_a_value_from_the_device(device, tmp_path, notice
     model.config.temperature_seen = torch.tensor(0.5, device=device)
     model.save_pretrained(tmp_path)
     assert type(model.config).from_pretrained(tmp_path).temperature_seen == 0.5 and notices
+
+
+@pytest.mark.cuda
+def test_the_advice_for_bce_under_autocast():
+    logits, target = torch.randn(4, device="cuda"), torch.ones(4, device="cuda")
+    with torch.autocast("cuda"):
+        with pytest.raises(RuntimeError) as caught:
+            F.binary_cross_entropy(logits.sigmoid(), target)
+        assert F.binary_cross_entropy_with_logits(logits, target).isfinite()
+    assert lines.advice_for(caught.value)[-1].endswith("explain bce_under_autocast")
+
+
+@pytest.mark.cuda
+def test_the_advice_for_a_half_precision_batch_norm():
+    norm, x = nn.BatchNorm2d(2).cuda().half().eval(), torch.randn(2, 2, 3, 3, device="cuda")
+    with pytest.raises(RuntimeError) as caught:
+        torch.ops.aten.batch_norm(x, norm.weight, norm.bias, norm.running_mean, norm.running_var, False, 0, 1e-5, True)
+    assert lines.advice_for(caught.value)[-1].endswith("explain batch_norm_weights")
+    assert norm.float()(x).isfinite().all() and norm(x.half()).isfinite().all()

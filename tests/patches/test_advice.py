@@ -48,6 +48,10 @@ ERRORS = [
     ("uint8_images", lambda: nn.Conv2d(2, 2, 1, bias=False)(IMAGE)),
     ("fractions_into_integers", lambda: IDS.index_put((IDS[0],), FLOATS)),
     ("fractions_into_integers", lambda: IDS.clone().mul_(0.5)),
+    ("torch_index_write", lambda: IDS.int().index_put((IDS[0],), IDS)),
+    ("torch_index_write", lambda: IDS.int().index_add(0, IDS[0], IDS)),
+    ("torch_integer_mean", lambda: torch.ops.aten.mean(IDS)),
+    ("torch_integer_mean", lambda: torch.ops.aten.std(IDS)),
     ("missing_kernel", lambda: IDS.softmax(0)),
     ("mixed_floats", lambda: torch.ops.aten.conv1d(FLOATS[None], HALVES[..., None])),
 ]

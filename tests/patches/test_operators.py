@@ -147,7 +147,7 @@ class TestFill:
     @pytest.mark.parametrize(("dtype", "value"), [(torch.float16, -1e9), (torch.bfloat16, torch.finfo().min)])
     def test_the_minimum_is_written(self, fill, dtype, value, notices):
         same(fill(WIDE.to(dtype), value), fill(WIDE.to(dtype), torch.finfo(dtype).min))
-        assert any("small terms may be lost" in line for line in notices)
+        assert any("loses precision" in line for line in notices)
 
     def test_a_positive_value_keeps_its_error(self):
         with refused("overflow", "positive"):

@@ -4,6 +4,7 @@ import re
 import shutil
 
 import pytest
+import torch
 
 import dtype_autofix
 from dtype_autofix.advice import lines, pages
@@ -13,9 +14,11 @@ from helpers import ROOT, has, passes, run_code, run_in_forks, shows_its_fault
 WITHOUT_CODE = {
     *("deepspeed_bloom_mask", "deepspeed_zero_nonfinite"),  # The fix is another release, which `nox -s gates` runs.
     *("mps_dtypes", "gpu_without_bfloat16", "flash_attention_float32", "nms_on_bfloat16"),  # They need other hardware.
+    *("bce_under_autocast", "batch_norm_weights"),  # Only CUDA raises these. tests/cuda runs their fixes.
     *("deepspeed_auto_cast", "deepspeed_fp32_buffers", "collective_dtypes"),  # They are about a job's set-up.
 }
-RELEASES = {"fused_encoder_under_autocast": ">=2.3,<2.5", "float16_overflow": ">=2.1"}
+RELEASES = {"fused_encoder_under_autocast": ">=2.3,<2.5", "float16_overflow": ">=2.1", "float8_arithmetic": ">=2.2"}
+RELEASES |= {"optimizer_state_dtypes": ">=2.4", "fully_shard_dtypes": ">=2.6"}
 WITH_CODE = {name: advice for name, advice in pages.all_advice().items() if name not in WITHOUT_CODE}
 TOPICS = [name for name in WITH_CODE if name not in registry.patches()]
 
@@ -48,16 +51,19 @@ def test_each_fix_by_hand_works_with_the_package_off(tmp_path):
     scripts = [tmp_path / f"{name}.py" for name in WITH_CODE if runs_here(name)]
     for script in scripts:
         script.write_text(fixed(script.stem))
-    runs = run_in_forks(scripts, DTYPE_AUTOFIX="off")
+    runs = run_in_forks(scripts, DTYPE_AUTOFIX="off", GLOO_SOCKET_IFNAME="lo")
     assert len(runs) > 20 and [run.stderr for run in runs if not run.passed] == []
 
 
 @pytest.mark.parametrize("name", TOPICS)
-def test_the_example_of_a_topic_fails_and_leads_to_its_page(name):
+def test_the_example_of_a_topic_fails_and_leads_to_its_page(name, monkeypatch):
     if not runs_here(name):
         pytest.skip("this torch does not have the fault")
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     with pytest.raises(Exception) as caught:
         exec("\n".join(["import torch", *hunks_of(name)[0][0]]), {})
+    if torch.distributed.is_initialized():
+        torch.distributed.destroy_process_group()
     assert lines.advice_for(caught.value)[-1].endswith(f"explain {name}")
 
 

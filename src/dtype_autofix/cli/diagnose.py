@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import shlex
 import signal
 import subprocess
 import tempfile
@@ -33,7 +34,7 @@ def run(command: list[str]) -> int:
                 command, env={**os.environ, settings.FINDINGS_VARIABLE: str(path)}, close_fds=False
             )
         except OSError as error:
-            raise CannotRunError(f"cannot run {command[0]!r}: {error.strerror}.") from None
+            raise CannotRunError(_why_not(command, error)) from None
         with signals.forwarded_to(child):
             status = child.wait()
         for line in summary(_records(path)):
@@ -43,6 +44,12 @@ def run(command: list[str]) -> int:
             signal.signal(-status, signal.SIG_DFL)
         os.kill(os.getpid(), -status)
     return status
+
+
+def _why_not(command: list[str], error: OSError) -> str:
+    if command[0].endswith(".py") and os.path.isfile(command[0]):
+        return f"{command[0]!r} is a script, and not a command. Give the command: python {shlex.join(command)}"
+    return f"cannot run {command[0]!r}: {error.strerror}."
 
 
 def _records(path: Path) -> list[dict[str, Any]]:

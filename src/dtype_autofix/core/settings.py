@@ -48,5 +48,7 @@ def unknown_id(name: str, known: Collection[str]) -> str:
     import difflib
 
     name = name[:80]
-    (nearest,) = difflib.get_close_matches(name, known, n=1, cutoff=0)
-    return f"no patch is called {name!r}. Did you mean {nearest}?"
+    # A part of an id is far from it by the count of letters, and yet names it.
+    nearest = difflib.get_close_matches(name, known, n=1) or [each for each in known if name[2:] and name in each]
+    hint = f"Did you mean {nearest[0]}?" if nearest else "`dtype-autofix list` shows them."
+    return f"no patch is called {name!r}. {hint}"

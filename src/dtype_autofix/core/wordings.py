@@ -32,6 +32,18 @@ def mismatches(first: str, second: str) -> dict[str, str]:
     }
 
 
+def writes(destination: str, source: str) -> tuple[str, ...]:
+    """The messages of the indexed writes that name their two dtypes."""
+    return (
+        rf"Index put requires the source and destination dtypes match, got {destination} for the destination and "
+        + source,
+        rf"expected self and source to have same dtypes but got {destination} and {source}",
+        rf"self \( {destination} \) and source \( {source} \w{{0,60}} \) must have the same scalar type",
+        rf"expected to have the same dtype, but got \(self\) {destination} and \(source\) {source}",
+        rf"expected to have the same dtype, but got self.dtype = {destination} and source.dtype = {source}",
+    )
+
+
 FLOATS_DIFFER = {
     **mismatches(FLOAT, FLOAT),
     "old addmm": r"(?: mat1 | self ) and mat2 must have the same dtype (?! , but got )",

@@ -21,7 +21,7 @@ from dtype_autofix.intercept.calls import UNTOUCHED, Call, Function, Plan, Rule
 from dtype_autofix.intercept.guard import FAILED, guarded
 from dtype_autofix.intercept.replay import Replays
 
-_NAMESPACES = "functional nn.functional linalg fft special _C _C._nn _C._linalg _C._fft _C._special"
+_NAMESPACES = "functional nn.functional linalg fft special sparse _C _C._nn _C._linalg _C._fft _C._special _C._sparse"
 _USUAL_FIRST_ARGUMENTS = frozenset([Tensor, torch.nn.Parameter, list, tuple, torch.Size, int, float, str])
 _tracers_have_been_used = _meshes_have_been_made = False
 

@@ -33,9 +33,9 @@ def is_plain(value: Any) -> bool:
     """Quantized, nested and other subclasses have dtype rules of their own, so no patch touches them."""
     if shards.is_awaited(value):
         return is_plain(value.elem)
-    if type(value) is not Tensor and type(value) is not torch.nn.Parameter:
-        if shards.is_sharded(value) or not tracers.is_symbolic(value):
-            return False
+    is_a_subclass = type(value) is not Tensor and type(value) is not torch.nn.Parameter
+    if is_a_subclass and (shards.is_sharded(value) or not tracers.is_symbolic(value)):
+        return False
     # Dynamo meets no strided nested tensors, and asking would leave a node in its graph.
     return value.layout is torch.strided and (dynamo.is_tracing() or not value.is_nested)
 

@@ -1,13 +1,10 @@
 from dtype_autofix.core.registry import Advice
-from dtype_autofix.core.wordings import INTEGER
+from dtype_autofix.core.wordings import FLOAT, INTEGER, writes
 
 ADVICE = Advice(
     __name__,
     errors=(
-        rf"Index put requires the source and destination dtypes match, got {INTEGER}",
-        rf"expected self and source to have same dtypes but got {INTEGER}",
-        rf"self \( {INTEGER} \) and source \( \w{{1,60}} \) must have the same scalar type",
-        rf"self and source expected to have the same dtype, but got \(self\) {INTEGER}",
+        *writes(INTEGER, rf"(?: {FLOAT} | Complex )"),
         rf"result type \w{{1,60}} can.t be cast to the desired output type {INTEGER}",
     ),
     meaning=("values of another dtype were written into an integer tensor, which cannot hold fractions."),
