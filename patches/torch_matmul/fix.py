@@ -6,13 +6,27 @@ from types import ModuleType
 
 import torch
 
-from dtype_autofix.authoring import Call, Change, Plan, casting, layers, on_refusal, operands, promotion, spellings
+from dtype_autofix.authoring import (
+    Call,
+    Change,
+    Decline,
+    Plan,
+    casting,
+    layers,
+    on_refusal,
+    operands,
+    promotion,
+    spellings,
+    stack,
+)
 
 # Every backend leaves these to torch's own kernels, which want one dtype.
 _WANT_ONE_DTYPE = "matmul __matmul__ linalg.matmul mm bmm addmm baddbmm"
 # A compiler may write kernels of its own for these, and for a matmul with a vector. A DTensor never does.
 _WANT_IT_ON_SHARDS = "mv dot vdot inner addmv addbmm"
 _OTHERS = "tensordot chain_matmul cross linalg.multi_dot linalg.vecdot linalg.cross"
+# Their products are of a weight that has just been unpacked, and so looks plain.
+_QUANTIZERS = ("torchao", "bitsandbytes")
 
 
 def changes(module: ModuleType) -> list[Change]:
@@ -31,7 +45,10 @@ def changes(module: ModuleType) -> list[Change]:
 def _promote(call: Call) -> Plan | None:
     if layers.is_conv1d(call) or layers.adds_an_attention_mask(call):
         return None
-    return promotion.plan("an operand of a matrix product", call)
+    plan = promotion.plan("an operand of a matrix product", call)
+    if plan and stack.module_name(stack.nearest_outside()).partition(".")[0] in _QUANTIZERS:
+        raise Decline("a quantized weight would be widened. Cast the layer's input to the dtype that it computes in.")
+    return plan
 
 
 def _will_refuse(call: Call) -> bool:

@@ -32,10 +32,16 @@ def test_a_loop_inside_one_autocast_block_learns():
 
 
 def test_the_other_silent_faults_are_repaired_or_warned_of():
-    runs = trained("lost updates", "float16 adam", "large loss", DTYPE_AUTOFIX_ENABLE="torch_bf16_master_weights")
+    runs = trained("lost updates", "float16 adam", "large loss")
     assert "torch_bf16_lost_updates" in runs["lost updates"]["notices"]
     assert "torch_fp16_epsilon" in runs["float16 adam"]["notices"]
     assert "torch_fp16_loss_mean" in runs["large loss"]["notices"] and math.isfinite(runs["large loss"]["numbers"][0])
+
+
+def test_master_weights_are_those_of_the_unsharded_run():
+    runs = trained("small updates", "small updates unsharded", DTYPE_AUTOFIX_ENABLE="torch_bf16_master_weights")
+    assert runs["small updates"]["numbers"] == runs["small updates unsharded"]["numbers"]
+    assert "torch_bf16_master_weights" in runs["small updates"]["notices"]
 
 
 @needs("torchao")
@@ -54,4 +60,4 @@ finally:
 """)
     on, off = run(script), run(script, DTYPE_AUTOFIX="off")
     assert on.stdout == off.stdout and on.stdout.count("\n") == 2
-    assert not any("Fix by hand: write" in line for line in on.stderr.splitlines())
+    assert on.returncode == off.returncode and "repaired an operand" not in on.stderr

@@ -10,6 +10,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.debug import CommDebugMode
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, loss_parallel, parallelize_module
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 BF16, F32 = torch.bfloat16, torch.float32
 # Each is given a float32 and a bfloat16 matrix, and the function that casts by hand, or does nothing.
@@ -23,11 +24,14 @@ FAULTS = {
     "foreach": lambda wide, narrow, cast: torch._foreach_lerp([wide], [cast(narrow, F32)], 0.25)[0],
     "loss": lambda wide, narrow, cast: F.cross_entropy(wide, cast(labels_like(wide), torch.int64), reduction="none"),
     "mean": lambda wide, narrow, cast: cast(wide > 0, F32).mean(0),
-    "attention": lambda wide, narrow, cast: F.scaled_dot_product_attention(
-        cast(wide.view(1, 4, 1, 4), BF16), narrow.view(1, 4, 1, 4), narrow.view(1, 4, 1, 4)
-    ),
+    "attention": lambda wide, narrow, cast: attend(cast(wide.view(1, 4, 1, 4), BF16), narrow.view(1, 4, 1, 4)),
 }
 LAYOUTS = [(Replicate(), Replicate()), (Shard(0), Replicate()), (Shard(0), Shard(0)), (Shard(1), Shard(1))]
+
+
+def attend(query, memory):
+    with sdpa_kernel(SDPBackend.MATH):  # The CPU's fused kernel has no backward for DTensors.
+        return F.scaled_dot_product_attention(query, memory, memory)
 
 
 def labels_like(logits):

@@ -20,7 +20,7 @@ def train(mesh, dtype=torch.float32, around=None, each_step=None, rate=1e-2, sca
     model = nn.Sequential(nn.Linear(16, 32), nn.GELU(), nn.Linear(32, 16)).to(dtype)
     if parallel:
         parallelize_module(model, mesh, {"0": ColwiseParallel(), "2": RowwiseParallel()})
-    else:
+    elif mesh:
         for part in model[0], model:
             fully_shard(part, mesh=mesh, mp_policy=MixedPrecisionPolicy(param_dtype=policy))
     optimizer, losses = torch.optim.AdamW(model.parameters(), rate), []
@@ -33,7 +33,8 @@ def train(mesh, dtype=torch.float32, around=None, each_step=None, rate=1e-2, sca
             loss.backward()
             optimizer.step()
             losses.append(loss.item())
-    return [*losses, *model[0].weight.full_tensor().flatten().tolist(), torch.rand(1).item()]
+    weight = model[0].weight.full_tensor() if mesh else model[0].weight
+    return [*losses, *weight.flatten().tolist(), torch.rand(1).item()]
 
 
 def large_loss(mesh):
@@ -55,6 +56,8 @@ RUNS = {
     ),
     "parallel one block": lambda mesh: train(mesh, around=torch.autocast("cpu", BF16), parallel=True),
     "lost updates": lambda mesh: train(mesh, BF16, rate=1e-6),
+    "small updates": lambda mesh: train(mesh, BF16, rate=1e-4),
+    "small updates unsharded": lambda mesh: train(None, BF16, rate=1e-4),
     "float16 adam": lambda mesh: train(mesh, torch.float16, scale=1e-3),
     "large loss": large_loss,
 }

@@ -19,7 +19,7 @@ PACKAGE_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _USER, _INSTALLED, _LIBRARY, _OURS = range(4)
 # Known by name as well as by place, since they also run from checkouts and --target folders.
 _LIBRARIES = frozenset(
-    ["accelerate", "adapters", "bitsandbytes", "deepspeed", "numpy", "peft", "torch", "transformers"]
+    ["accelerate", "adapters", "bitsandbytes", "deepspeed", "numpy", "peft", "torch", "torchao", "transformers"]
 )
 _USE_THE_SNAPSHOT = frozenset(["locals", "vars", "exec", "eval", "f_locals"])
 _ABOVE_THE_ASKER = 2
