@@ -25,7 +25,12 @@ _WRITES = {
 
 def changes(module: ModuleType) -> list[Change]:
     table = {path: names for name, names in _WRITES.items() for path in spellings(torch, name)}
-    return [on_refusal(torch, table, _cast_source, skip_if_caught=True)]
+    return [on_refusal(torch, table, _cast_source, will_refuse=_shards_refuse, skip_if_caught=True)]
+
+
+def _shards_refuse(call: Call) -> bool:
+    """`x[index] = source` may be a write to a slice, which casts."""
+    return call.tracer == "shards" and call.function.__name__ != "__setitem__"
 
 
 def _cast_source(call: Call) -> Plan | None:
@@ -51,7 +56,8 @@ def _widen_integers(call: Call, source: torch.dtype, destination: torch.dtype) -
         given, held = torch.iinfo(source), torch.iinfo(destination)
         if given.min < held.min or given.max > held.max:
             raise Decline("the destination cannot hold every integer that the source can, and the others would wrap.")
-    repair = Repair("the source of an indexed write", source, destination)
+    risk = risks.of_a_total(destination) if _adds(call) else ""
+    repair = Repair("the source of an indexed write", source, destination).at_the_risk(risk)
     return Plan([repair], replayed_casts={call.names[-1]: lambda tensor: tensor.to(destination)})
 
 

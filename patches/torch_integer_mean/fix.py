@@ -13,6 +13,7 @@ from dtype_autofix.authoring import Call, Change, Plan, Repair, casting, on_refu
 
 _MEANS, _SPREADS = "mean nanmean", "std var std_mean var_mean"
 _BITS_THAT_FLOAT64_DROPS = 2**11
+_SUBTRACT_FIRST = "float64 would round these integers, so take the spread of (x - x.min()).double()."
 
 
 def changes(module: ModuleType) -> list[Change]:
@@ -38,6 +39,8 @@ def _compute_in_floats(call: Call) -> Plan | None:
     if tensor.dtype is torch.int64 and name in _SPREADS.split() and not shards.is_sharded(tensor):
         mean = widened.mean(_dimensions(call), keepdim=True)
         widened = _centred(tensor, mean)
+        if casting.rounds_integers(tensor, torch.float64):
+            repair = repair._replace(cast="", by_hand=_SUBTRACT_FIRST)
     return Plan([repair], call=call.replace(input=widened), finish=functools.partial(_finish, dtype, mean))
 
 

@@ -17,6 +17,7 @@ from dtype_autofix.authoring import (
     has_release,
     layers,
     on_refusal,
+    shards,
     signals,
 )
 
@@ -74,12 +75,15 @@ def _cast_inputs(call: Call, names: tuple[str, ...] = (*_INPUTS, "bias")) -> Pla
     if not odd:
         return None
     signals.require_kept(call, odd, weight.dtype)
-    return Plan(repairs, replayed_casts=dict.fromkeys(odd, casting.to(weight.dtype)))
+    cast = casting.to(weight.dtype)
+    return Plan(repairs, replayed_casts=dict.fromkeys(odd, shards.outside(cast) if call.tracer == "shards" else cast))
 
 
 def _product_will_refuse(call: Call) -> bool:
     input, weight = call.get("input"), call.get("weight")
-    return _is_mixed(input, weight) and casting.is_sure_to_be_refused(input, weight)
+    # With more dimensions, the bias may be added afterwards, which promotes.
+    compared = [input, call.get("bias")] if call.tracer == "shards" and input.dim() == 2 else [input]
+    return any(_is_mixed(each, weight) and casting.is_sure_to_be_refused(each, weight) for each in compared)
 
 
 def _cast_input_of_norm(call: Call) -> Plan | None:

@@ -92,15 +92,14 @@ def _mend_integers(call: Call) -> Plan | None:
     return Plan(repairs, call=call.replace(**mended)) if mended else None
 
 
-def _runs_torchs_kernel(call: Call) -> bool:
-    """Inside `loss_parallel()`, DTensor has an nll_loss of its own, which promotes."""
+def _is_parallel(call: Call) -> bool:
+    """Inside `loss_parallel()`, DTensor has an nll_loss of its own. It promotes floats, and indexes by the labels."""
     handlers = call.get("input")._op_dispatcher._custom_op_handlers if shards.is_sharded(call.get("input")) else ()
-    is_parallel = torch.ops.aten.nll_loss_forward.default in handlers and call.get("ignore_index") is not None
-    return dynamo.keeps_torchs_kernels() and not is_parallel
+    return torch.ops.aten.nll_loss_forward.default in handlers and call.get("ignore_index") is not None
 
 
 def _floats_will_be_refused(call: Call) -> bool:
-    if not _operands(call) or not _runs_torchs_kernel(call):
+    if not _operands(call) or not dynamo.keeps_torchs_kernels() or _is_parallel(call):
         return False
     is_binary = call.function.__name__ == "binary_cross_entropy"
     other = call.get("target" if is_binary else "weight")
@@ -109,11 +108,13 @@ def _floats_will_be_refused(call: Call) -> bool:
 
 
 def _integers_will_be_refused(call: Call) -> bool:
-    if not _operands(call) or not _runs_torchs_kernel(call):
+    if not _operands(call) or not dynamo.keeps_torchs_kernels():
         return False
     loss, target, weight = call.function.__name__, call.get("target"), call.get("weight")
     if not targets.are_class_ids(call):
         return not target.is_floating_point() if loss in _NEED_FLOAT_TARGETS else (loss, target.dtype) == _BOOL_L1
+    if _is_parallel(call):
+        return target.dtype not in (torch.int64, torch.int32)
     takes_bytes = target.dim() < 2 and "margin" not in loss
     has_integer_weight = weight is not None and not weight.is_floating_point()
     return has_integer_weight or target.dtype not in (torch.int64, torch.uint8 if takes_bytes else None)

@@ -55,7 +55,8 @@ def _will_refuse(call: Call) -> bool:
     floats, fewest_dimensions = operands.floats_of(call), 1 if call.tracer == "shards" else 2
     if len(floats) < 2 or "out" in call.kwargs or any(each.dim() < fewest_dimensions for each in floats[-2:]):
         return False
-    return casting.is_sure_to_be_refused(*floats[-2:])
+    has_an_odd_term = call.tracer == "shards" and casting.is_sure_to_be_refused(floats[0], floats[-1])
+    return casting.is_sure_to_be_refused(*floats[-2:]) or (has_an_odd_term and call.function.__name__ == "addmm")
 
 
 def _einsum_will_refuse(call: Call) -> bool:

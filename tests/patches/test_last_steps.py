@@ -40,7 +40,7 @@ class TestMeans:
         spread, mean = torch.std_mean(torch.tensor(rows), 1)
         same(spread, torch.tensor([statistics.stdev(row) for row in rows]))
         same(mean[:2], torch.tensor([float(statistics.mean(row)) for row in rows[:2]]))
-        assert ".double()" in notices[0]
+        assert "x - x.min()" in notices[0]
 
     def test_a_float64_default_is_followed(self):
         torch.set_default_dtype(torch.float64)
@@ -86,6 +86,10 @@ class TestIntegerWrites:
         into, source = torch.full((3,), -100), torch.tensor([200, 0]).to(dtype)
         same(write(into, source), write(into, source.long()))
         assert "(exact)" in notices[0] and "fraction" not in notices[0]
+
+    def test_a_narrow_total_names_its_risk(self, notices):
+        torch.zeros(1, dtype=torch.uint8).index_add_(0, torch.zeros(300).long(), torch.ones(300).bool())
+        assert "wraps around above 255" in notices[0]
 
     @pytest.mark.parametrize(("into", "source"), [(torch.int32, torch.int64), (torch.uint8, torch.int8)])
     def test_a_source_that_might_wrap_keeps_its_error(self, into, source):

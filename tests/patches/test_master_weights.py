@@ -198,3 +198,11 @@ def test_trainer(tmp_path):
 
 def test_two_ddp_ranks_stay_in_step():
     assert "on rank 1" in run_program("ddp_scaler").stderr
+
+
+@pytest.mark.patch("torch_fp16_master_weights")
+def test_a_gradient_that_is_a_transposed_view_is_no_flat_buffer():
+    weight = torch.ones(2, 3, dtype=torch.float16, requires_grad=True)
+    weight.grad = torch.full((3, 2), 1e-4, dtype=torch.float16).T
+    torch.optim.Adam([weight]).step()
+    assert weight.dtype is torch.float32 and weight.isfinite().all()

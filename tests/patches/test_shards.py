@@ -15,7 +15,8 @@ def trained(*names, **variables):
 
 
 def test_repairs_are_the_casts_by_hand():
-    stderr = run_program("sharded_repairs", "operators", "blocks", "checks_of_values", "parallel_loss").stderr
+    checks = "operators", "blocks", "input_gradient", "checks_of_values", "parallel_loss"
+    stderr = run_program("sharded_repairs", *checks).stderr
     assert "on rank 0" in stderr and "on rank 1" in stderr
 
 

@@ -17,6 +17,8 @@ BF16, F32 = torch.bfloat16, torch.float32
 FAULTS = {
     "linear": lambda wide, narrow, cast: F.linear(cast(wide, BF16), narrow),
     "wide linear": lambda wide, narrow, cast: F.linear(cast(narrow, F32), wide),
+    "bias": lambda wide, narrow, cast: F.linear(wide, wide, cast(narrow[0], F32)),
+    "addmm": lambda wide, narrow, cast: torch.addmm(cast(narrow, F32), wide, wide),
     "matmul": lambda wide, narrow, cast: wide @ cast(narrow, F32),
     "bmm": lambda wide, narrow, cast: torch.bmm(cast(narrow[None], F32), wide[None]),
     "einsum": lambda wide, narrow, cast: torch.einsum("ij,kj->ik", wide, cast(narrow, F32)),
@@ -78,6 +80,18 @@ def blocks(mesh):
     assert notices and not any("site-packages" in notice for notice in notices), notices
 
 
+def input_gradient(mesh):
+    torch.manual_seed(0)
+    layer = parallelize_module(nn.Linear(64, 64), mesh, ColwiseParallel())
+    batch, seen = torch.randn(32, 64).bfloat16().requires_grad_(), []
+    for given in batch.float(), batch:
+        batch.grad = None
+        with CommDebugMode() as collectives:
+            layer(given).square().sum().backward()
+        seen.append((batch.grad.tolist(), collectives.get_total_counts()))
+    assert seen[0] == seen[1]
+
+
 def checks_of_values(mesh):
     """Only the second rank's rows would overflow, and both ranks keep the error."""
     rows = distribute_tensor(torch.tensor([[1.0, 2.0], [3.0, 1e6]]), mesh, [Shard(0)])
@@ -90,11 +104,15 @@ def checks_of_values(mesh):
 
 
 def parallel_loss(mesh):
-    logits = distribute_tensor(torch.arange(16.0).view(4, 4), mesh, [Shard(1)])
-    with loss_parallel():
-        loss = F.cross_entropy(logits, torch.tensor([0, 3, 1, 1]))
-    torch.testing.assert_close(loss.full_tensor(), F.cross_entropy(logits.full_tensor(), torch.tensor([0, 3, 1, 1])))
-    assert not notices
+    def gradient(dtype):
+        logits = distribute_tensor(torch.arange(32.0).view(4, 8).sin(), mesh, [Shard(1)]).requires_grad_()
+        with loss_parallel():
+            F.cross_entropy(logits, torch.tensor([1, 5, 0, 4], dtype=dtype)).backward()
+        return logits.grad.full_tensor()
+
+    want = gradient(torch.int64)
+    assert torch.equal(gradient(torch.int32), want) and not notices
+    assert all(torch.equal(gradient(dtype), want) for dtype in (torch.uint8, torch.int16, torch.uint16))
 
 
 def work(rank):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
@@ -29,3 +30,13 @@ def differs_by_rank(tensor: Tensor) -> bool:
 def is_partial(tensor: Tensor) -> bool:
     """Each rank holds one term of it, so most operators begin by adding the terms up."""
     return is_sharded(tensor) and any(placement.is_partial() for placement in tensor.placements)
+
+
+def outside(cast: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+    """By hand, a parallel layer's input is cast before it is wrapped, so its gradient is summed and then cast."""
+
+    def cast_and_sum(tensor: Tensor) -> Tensor:
+        was_just_wrapped = type(tensor.grad_fn).__name__ == "_FromTorchTensorBackward"
+        return cast(tensor).redistribute(placements=tensor.placements) if was_just_wrapped else cast(tensor)
+
+    return cast_and_sum

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dtype_autofix.core.tensors import base_of
 from dtype_autofix.intercept.calls import Decline
 
 
@@ -45,7 +46,7 @@ def _have_gradients_in_a_buffer(weights: list[Tensor], tensors: list[Tensor]) ->
     gradients = [weight.grad for weight in weights if weight.grad is not None]
     sizes = {storage_of(gradient): gradient.numel() for gradient in gradients}
     own = set(map(id, gradients))
-    if any(gradient._base is not None for gradient in gradients):
+    if any(base_of(gradient).numel() > gradient.numel() for gradient in gradients):
         return True
     return any(each.numel() > sizes.get(storage_of(each), each.numel()) for each in tensors if id(each) not in own)
 

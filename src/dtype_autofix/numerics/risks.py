@@ -16,6 +16,8 @@ def of_ids(dtype: torch.dtype, choices: object) -> str:
 
 
 def of_a_total(dtype: torch.dtype) -> str:
+    if dtype in casting.IDS and (highest := torch.iinfo(dtype).max) < 2**16:
+        return f"the total is {dtype_name(dtype)}, and wraps around above {highest:,}: keep it in int64"
     if dtype not in casting.HALVES:
         return ""
     limit = int(2 / torch.finfo(dtype).eps)
