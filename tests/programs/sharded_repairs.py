@@ -85,11 +85,10 @@ def input_gradient(mesh):
     layer = parallelize_module(nn.Linear(64, 64), mesh, ColwiseParallel())
     batch, seen = torch.randn(32, 64).bfloat16().requires_grad_(), []
     for given in batch.float(), batch:
-        batch.grad = None
-        with CommDebugMode() as collectives:
-            layer(given).square().sum().backward()
-        seen.append((batch.grad.tolist(), collectives.get_total_counts()))
-    assert seen[0] == seen[1]
+        with torch.profiler.profile() as profile:  # CommDebugMode would put hooks between the wrapping and the layer.
+            gradient = torch.autograd.grad(layer(given).square().sum(), batch)[0].tolist()
+        seen.append((gradient, [event.name for event in profile.events() if event.name.startswith("gloo:")]))
+    assert seen[0] == seen[1] and len(seen[0][1]) == 1
 
 
 def checks_of_values(mesh):
