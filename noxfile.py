@@ -75,9 +75,9 @@ for _name, (_python, _) in OLD_STACKS.items():
 
 @nox.session(name="stack-2025")
 def stack_2025(session):
-    """The patches for adapters and DeepSpeed, on later releases of those two."""
+    """The patches for adapters and DeepSpeed, on later releases of those two, and the tests with torchao."""
     install_stack(session, "2025")
-    run_tests(session, "tests/patches", "tests/cuda", "-k", "adapter or zero")
+    run_tests(session, "tests/patches", "tests/cuda", "-k", "adapter or zero or torchao")
 
 
 @nox.session(python=False)

@@ -64,6 +64,7 @@ def _saturate(call: Call, name: str, dtype: Any) -> Plan | None:
     # Not -inf, which makes NaN of a row that is all padding.
     by_hand = f"write torch.finfo({dtype}).min as the fill value."
     repair = Repair("a fill value below the range, now the minimum", "float", dtype, True, by_hand=by_hand)
+    repair = repair._replace(cast="{torch}.finfo({dtype}).min", is_a_mismatch=False)
     if not isinstance(call.get(name), numbers.Real):
         return Plan([repair], call=call.replace({name: limits.min}))
     return Plan([repair], replayed_casts={name: functools.partial(_minimum_for, limits.min)})

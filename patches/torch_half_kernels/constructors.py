@@ -13,7 +13,8 @@ def make_in_float32(call: Call) -> Plan | None:
     half = call.kwargs.get("dtype") or (torch.get_default_dtype() if out is None else out.dtype)
     if half not in casting.HALVES or (out is not None and (not casting.is_plain(out) or out.dtype is not half)):
         return None
-    options = {**call.kwargs, "dtype": torch.float32, "requires_grad": False}
+    options = {**call.kwargs, "dtype": torch.float32}
+    options.pop("requires_grad", None)
     if out is not None:
         options["device"] = options.pop("out").device
 
@@ -25,4 +26,6 @@ def make_in_float32(call: Call) -> Plan | None:
 
     by_hand = f"call {name} with dtype=torch.float32, and cast its result with .to({half})."
     repair = Repair(f"the dtype of {name}, which has no kernel for it", half, torch.float32, by_hand=by_hand)
+    if out is None and not call.kwargs.get("requires_grad"):
+        repair = repair._replace(cast="{torch}.float32", result_cast="{}.to({dtype})", is_a_mismatch=False)
     return Plan([repair], call=call._replace(kwargs=options), finish=rounded)

@@ -91,7 +91,8 @@ def _subject(call: Call) -> str:
 def _widen(call: Call) -> Plan | None:
     if not (half := _half_of(call)):
         return None
-    return Plan([Repair(_subject(call), half, torch.float32)], replayed_casts=operands.casts(call, torch.float32))
+    repair = Repair(_subject(call), half, torch.float32, is_a_mismatch=False)
+    return Plan([repair], replayed_casts=operands.casts(call, torch.float32))
 
 
 def _widen_and_cast_back(call: Call) -> Plan | None:
@@ -99,10 +100,12 @@ def _widen_and_cast_back(call: Call) -> Plan | None:
         return None
     is_slow = half is torch.float16 and has_release("torch", "<2.3") and operands.floats_of(call)[0].is_cpu
     by_hand, then = (_FASTER, "") if is_slow else ("", f"Then cast the result back with .to({half}).")
-    repairs = [Repair(_subject(call), half, torch.float32, by_hand=by_hand, then=then)]
+    repairs = [Repair(_subject(call), half, torch.float32, by_hand=by_hand, then=then, is_a_mismatch=False)]
     casts, first = operands.casts(call, torch.float32), next(tensors_in(operands.first_of(call)), None)
     finish = functools.partial(_cast_back, half if first is None else first.dtype)
     written = (0,) if operands.is_in_place(call) else _RUNNING_STATISTICS.get(call.function.__name__, ())
+    if not written and not is_slow and call.function.__name__ not in tables.RETURN_SEVERAL.split():
+        repairs = [repairs[0]._replace(result_cast="{}.to({dtype})")]
     if not written:
         return Plan(repairs, replayed_casts=casts, finish=finish)
     widened = call.with_casts(casts)

@@ -29,13 +29,14 @@ def widen(call: Call) -> Plan | None:
     if len(seen) > 1 and call.function.__name__ == "linear":  # There the weight decides, and not the wider operand.
         return None
     repair = Repair("the operands of a sparse product, which has no kernel for them", half, torch.float32)
+    repair = repair._replace(cast="{}.float()", is_a_mismatch=False)
     widened = call.replace({place: each.float() for place, each in operands.by_place(call).items() if _is_half(each)})
     if is_lowered:
         outside = widened._replace(function=functools.partial(_without_autocast, device, call.function))
         return Plan([repair._replace(by_hand=_OUTSIDE_AUTOCAST.format(device))], call=outside)
     if len(seen) > 1:
         return Plan([repair], call=widened)
-    repair = repair._replace(then=f"Then cast the result back with .to({half}).")
+    repair = repair._replace(then=f"Then cast the result back with .to({half}).", result_cast="{}.to({dtype})")
     return Plan([repair], call=widened, finish=lambda result: result.to(half))
 
 

@@ -11,7 +11,7 @@ CONSTRUCTORS = {"<2.4": "eye logspace _VF.range hann_window hamming_window black
 SPARSE_PRODUCTS = {
     ">=2.0": """
         _C._sparse._sparse_mm _C._sparse.sparse_sampled_addmm _C._sparse._sparse_addmm
-        matmul __matmul__ mm bmm mv addmm addmv spmm dsmm hspmm smm sspaddmm nn.functional.linear
+        matmul __matmul__ mm bmm mv addmm addmv spmm dsmm nn.functional.linear
     """
 }
 
@@ -94,3 +94,11 @@ COME_BACK = {
     """,
     "<2.6": "_C._nn.pad _C._nn.adaptive_max_pool3d _C._nn.max_unpool2d _C._nn.max_unpool3d isin",
 }
+
+# Their results are tuples or hold no floats, so no short edit casts them back.
+RETURN_SEVERAL = """
+    lstm gru rnn_tanh rnn_relu lstm_cell native_layer_norm _native_multi_head_attention
+    cummax cummin aminmax topk kthvalue median nanmedian _unique2 unique_dim unique_consecutive multinomial isin
+    max_pool1d_with_indices max_pool2d_with_indices max_pool3d_with_indices fractional_max_pool2d fractional_max_pool3d
+    adaptive_max_pool1d adaptive_max_pool2d adaptive_max_pool3d
+"""

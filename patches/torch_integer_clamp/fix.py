@@ -30,13 +30,19 @@ def _make_bounds_whole(call: Call) -> Plan | None:
     casts = {name: functools.partial(_as_integer, tensor.dtype, name) for name in names}
     if not casts:
         return None
-    repairs = [Repair("a bound that is a whole number", "float", tensor.dtype)]
+    repairs = [Repair("a bound that is a whole number", "float", tensor.dtype, cast=_by_hand, is_a_mismatch=False)]
     if not casting.may_be_an_image(tensor):
         return Plan(repairs, replayed_casts=casts)
     mended = call.with_casts(casts)
     if (top := mended.get("max")) is not None:
         values.require(((values.readable(tensor) <= 1) | (top != 1)).all(), tensor, _IMAGE)
     return Plan(repairs, call=mended)
+
+
+def _by_hand(bound: Any, whole: Any) -> str:
+    if isinstance(bound, torch.Tensor):
+        return "{}.long()" if whole.dtype is torch.int64 else "{}.to({dtype})"
+    return "int({})" if bound == whole else ""
 
 
 def _is_a_float(bound: Any) -> bool:

@@ -32,8 +32,10 @@ def _compute_in_floats(call: Call) -> Plan | None:
         return None
     tensor, name = call.get("input"), call.function.__name__
     dtype = torch.float64 if torch.get_default_dtype() is torch.float64 else torch.float32
-    needs_float64 = dtype is torch.float64 or casting.rounds_integers(tensor, dtype)
-    repair = Repair(f"the operand of {name}", tensor.dtype, dtype, cast=".double()" if needs_float64 else ".float()")
+    repair = Repair(f"the operand of {name}", tensor.dtype, dtype, cast="{}.float()", is_a_mismatch=False)
+    if dtype is torch.float64 or casting.rounds_integers(tensor, dtype):
+        is_rounded = dtype is torch.float32 and "_" not in name  # The others return two tensors.
+        repair = repair._replace(cast="{}.double()", result_cast="{}.float()" if is_rounded else "")
     widened, mean = tensor.float() if tensor.device.type == "mps" else tensor.double(), None
     # On shards, the mean would be one more collective.
     if tensor.dtype is torch.int64 and name in _SPREADS.split() and not shards.is_sharded(tensor):

@@ -25,6 +25,7 @@ def _cast_mask(call: Call) -> Plan | None:
     if mask.dtype is query.dtype:
         return None
     repair = casting.repair_of("a layer's attention mask", mask.dtype, query.dtype)
+    repair = repair._replace(cast=attention.saturating_template)
     return Plan([repair], replayed_casts={"mask": functools.partial(_saturated, query.dtype)})
 
 

@@ -19,6 +19,8 @@ def _invert(call: Call) -> Plan | None:
         return None
     if isinstance(one, float):  # 1.0 - mask goes on into arithmetic, as in (1.0 - mask) * -10000.
         dtype = torch.get_default_dtype()
-        return Plan([Repair("1.0 - mask", torch.bool, dtype)], call=call.replace(mask=mask.to(dtype)))
+        return Plan(
+            [Repair("1.0 - mask", torch.bool, dtype, is_a_mismatch=False)], call=call.replace(mask=mask.to(dtype))
+        )
     # Bool, because an integer result that is used as an index would pick rows 0 and 1.
     return Plan([Repair("1 - mask, read as ~mask", torch.bool, torch.bool)], call=Call(torch.logical_not, (mask,), {}))

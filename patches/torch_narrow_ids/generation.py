@@ -31,6 +31,9 @@ def _widen_prompt(call: Call) -> Plan | None:
     # An encoder's prompt is never joined, so a model that casts it for itself meets no fault.
     if name != "input_ids" or call.get("self").config.is_encoder_decoder or not casting.is_plain(prompt):
         return None
-    repair = Repair("the prompt's ids", prompt.dtype, torch.int64, by_hand="pass input_ids.long() to generate.")
+    repair = Repair(
+        "the prompt's ids", prompt.dtype, torch.int64, cast="{}.long()", by_hand="pass input_ids.long() to generate."
+    )
     risk = risks.of_ids(prompt.dtype, getattr(call.get("self").config, "vocab_size", None))
-    return Plan([repair.at_the_risk(risk)], finish=lambda _: (prompt.long(), name, model_kwargs))
+    ids = prompt.long()
+    return Plan([repair.at_the_risk(risk)], finish=lambda _: (ids, name, model_kwargs), changed=[(name, prompt, ids)])

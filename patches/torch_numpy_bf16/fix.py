@@ -27,7 +27,8 @@ def _as_float32(call: Call) -> Plan | None:
         return None
     if uses.takes_the_bytes(expressions.running_in(statements.calling_statement())):
         raise Decline(_AS_BYTES)
-    repair = Repair("a tensor that goes to NumPy, as a read-only copy", torch.bfloat16, torch.float32, cast=".float()")
+    subject = "a tensor that goes to NumPy, as a read-only copy"
+    repair = Repair(subject, torch.bfloat16, torch.float32, is_a_mismatch=False)
     return Plan([repair], replayed_casts={"self": casting.to(torch.float32)}, finish=_read_only)
 
 

@@ -25,9 +25,14 @@ _bounds, _highest = values.LastVerdict(), values.LastVerdict()
 
 def for_integers(mask: Tensor, dtype: torch.dtype) -> tuple[Function, Repair]:
     reading = _reading_of(mask, dtype)
-    lossy, cast = reading not in ("ones", "additive"), ".bool()" if reading == "ones" else ""
+    lossy, cast = reading not in ("ones", "additive"), _as_bool if reading == "ones" else attention.saturating_template
     used = torch.bool if _becomes_bool(reading, mask) else dtype
     return functools.partial(_from_integers, reading, dtype), Repair(_SUBJECT, mask.dtype, used, lossy, cast=cast)
+
+
+def _as_bool(mask: Tensor, mended: Tensor) -> str:
+    """Old releases make NaN of a row that is all False."""
+    return "{}.bool()" if _infinity_is_safe(mask) or values.read(mask.any(-1).all()) else ""
 
 
 def _becomes_bool(reading: str | None, mask: Tensor) -> bool:
@@ -83,7 +88,8 @@ def _from_integers(reading: str | None, dtype: torch.dtype, mask: Tensor) -> Ten
 
 
 def for_floats(mask: Tensor, dtype: torch.dtype, is_refused: bool) -> tuple[Function, Repair]:
-    return functools.partial(_from_floats, dtype, is_refused), casting.repair_of(_SUBJECT, mask.dtype, dtype)
+    repair = casting.repair_of(_SUBJECT, mask.dtype, dtype)._replace(cast=attention.saturating_template)
+    return functools.partial(_from_floats, dtype, is_refused), repair
 
 
 def _from_floats(dtype: torch.dtype, is_refused: bool, mask: Tensor) -> Tensor:

@@ -36,7 +36,8 @@ def install() -> None:
     # A patch's folder is named <library>_<fault>, so the libraries are known without importing any patch.
     _watched.update(name.partition("_")[0] for name in os.listdir(_patches_folder()) if name[0] not in "_.")
     sys.meta_path.insert(0, _finder)
-    if not _watched.isdisjoint(sys.modules):
+    # `fix` seeds the generators before the program can.
+    if not _watched.isdisjoint(sys.modules) or os.environ.get("DTYPE_AUTOFIX_FIX_RECORDS"):
         _hand_to_engine(None)
 
 

@@ -16,7 +16,7 @@ from dtype_autofix.core.gates import has_release
 from dtype_autofix.core.registry import Advice, Patch
 from dtype_autofix.core.tensors import tensors_in
 from dtype_autofix.intercept.calls import Call, Decline, Function, Plan
-from dtype_autofix.intercept.faults import announce, warn_of
+from dtype_autofix.intercept.faults import announce, announce_later, warn_of
 from dtype_autofix.intercept.guard import DeliberateError, RetryInOuterRule
 from dtype_autofix.intercept.rules import after, before, on_refusal, reserve, spellings
 from dtype_autofix.intercept.views import View
@@ -56,7 +56,7 @@ __all__ = [  # noqa: RUF022 (grouped by use)
     # What a rule is given, and what it returns or raises.
     "Call", "Function", "Plan", "Repair", "Decline", "DeliberateError", "RetryInOuterRule",
     # What is said outside a plan.
-    "announce", "warn_of", "Concern", "PREFIX", "dtype_name", "size_in_words",
+    "announce", "announce_later", "warn_of", "Concern", "PREFIX", "dtype_name", "size_in_words",
     # What is going on around the call.
     "autocast", "dynamo", "shards", "tracers", "stack", "statements", "expressions",
     # Arithmetic that several patches share.

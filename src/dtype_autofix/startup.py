@@ -32,6 +32,10 @@ def library_imported(module: ModuleType | None, watched: set[str]) -> None:
         crashes.watch()
         if settings.findings_file:
             engine.when_imported("torch", _start_diagnose)
+        if settings.fix_file:
+            from dtype_autofix.fix.watch import process
+
+            process.watch()
         engine.when_imported("torch", _register_wrappers)  # Last, since diagnose wraps builtins too.
     engine.modules_imported(module)
 

@@ -37,3 +37,4 @@ def make_calls_that_torchs_samples_lack():
         nn.TransformerEncoderLayer(2, 2, 2, batch_first=True).eval()(batch := x[None])
         nn.MultiheadAttention(2, 2, batch_first=True).eval()(batch, batch, batch)
     torch.concat([x, x]), torch.concatenate([x, x]), torch.clear_autocast_cache()
+    torch.spmm(x, x), torch.dsmm(x, x), torch.sparse.addmm(x, x.to_sparse(), x)

@@ -25,9 +25,10 @@ error_subscribers: list[Callable[[BaseException, dict[str, Any]], None]] = []
 
 
 def watch() -> None:
+    # First, so that a broken wrapt ends the start here, with one message.
+    targets.add_internal_hook(traceback, "print_exc", BEFORE, _advise_if_it_ends_the_worker)
     engine.when_imported("IPython.core.interactiveshell", _watch_ipython)
     engine.when_imported("threading", _watch_threads)
-    targets.add_internal_hook(traceback, "print_exc", BEFORE, _advise_if_it_ends_the_worker)
     if not (sys.flags.inspect or hasattr(sys, "ps1")):
         atexit.register(_advise_at_exit)
         return

@@ -17,7 +17,7 @@ import importlib_metadata
 
 import dtype_autofix
 from dtype_autofix.advice import matching, pages
-from dtype_autofix.cli import diagnose, report, verify
+from dtype_autofix.cli import child, diagnose, report, verify
 from dtype_autofix.core import events, gates, registry, settings
 from dtype_autofix.output import notices
 from dtype_autofix.output.text import printable, wrapped
@@ -45,7 +45,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return int(args.run is _verify)
     except KeyboardInterrupt:
         return 130
-    except (UsageError, report.TooLargeError, OSError) as error:
+    except (UsageError, child.CannotRunError, report.TooLargeError, OSError) as error:
         parser.exit(2, f"{events.PREFIX} {printable(str(error))}\n")
     return status
 
@@ -77,6 +77,9 @@ def _parser() -> argparse.ArgumentParser:
     command("diagnose", _diagnose, "run a command, and find where a number goes wrong", has_table=False).add_argument(
         "command", nargs=argparse.REMAINDER, metavar="-- COMMAND", help="such as: -- python train.py"
     )
+    fix = command("fix", _fix, "run a command, and write its repairs into the source as a diff", has_table=False)
+    fix.add_argument("--write", action="store_true", help="apply the edits, and prove them by running again")
+    fix.add_argument("command", nargs=argparse.REMAINDER, metavar="-- COMMAND", help="such as: -- python train.py")
     return parser
 
 
@@ -175,13 +178,20 @@ def _verify(args: argparse.Namespace) -> int:
 
 
 def _diagnose(args: argparse.Namespace) -> int:
+    return diagnose.run(_command_in(args, "diagnose"))
+
+
+def _fix(args: argparse.Namespace) -> int:
+    from dtype_autofix.cli import fix
+
+    return fix.run(_command_in(args, "fix"), args.write)
+
+
+def _command_in(args: argparse.Namespace, name: str) -> list[str]:
     command = args.command[1:] if args.command[:1] == ["--"] else args.command
     if not command:
-        raise UsageError("give the command to run, as in: dtype-autofix diagnose -- python train.py")
-    try:
-        return diagnose.run(command)
-    except diagnose.CannotRunError as error:
-        raise UsageError(error) from None
+        raise UsageError(f"give the command to run, as in: dtype-autofix {name} -- python train.py")
+    return command
 
 
 def _report(args: argparse.Namespace) -> int:

@@ -5,14 +5,12 @@ from __future__ import annotations
 import contextlib
 import json
 import os
-import shlex
 import signal
-import subprocess
 import tempfile
 from pathlib import Path
 from typing import Any
 
-from dtype_autofix.cli import signals
+from dtype_autofix.cli import child
 from dtype_autofix.core import settings
 from dtype_autofix.output.text import say
 
@@ -22,21 +20,10 @@ _NOTHING_WATCHED = (
 )
 
 
-class CannotRunError(Exception):
-    pass
-
-
 def run(command: list[str]) -> int:
     with tempfile.TemporaryDirectory(prefix="dtype-autofix-") as folder:
         (path := Path(folder, "findings")).touch()
-        try:
-            child = subprocess.Popen(
-                command, env={**os.environ, settings.FINDINGS_VARIABLE: str(path)}, close_fds=False
-            )
-        except OSError as error:
-            raise CannotRunError(_why_not(command, error)) from None
-        with signals.forwarded_to(child):
-            status = child.wait()
+        status, _ = child.run(command, {settings.FINDINGS_VARIABLE: str(path)})
         for line in summary(_records(path)):
             say(line)
     if status < 0:  # A signal has ended the command, so it ends this process too.
@@ -44,12 +31,6 @@ def run(command: list[str]) -> int:
             signal.signal(-status, signal.SIG_DFL)
         os.kill(os.getpid(), -status)
     return status
-
-
-def _why_not(command: list[str], error: OSError) -> str:
-    if command[0].endswith(".py") and os.path.isfile(command[0]):
-        return f"{command[0]!r} is a script, and not a command. Give the command: python {shlex.join(command)}"
-    return f"cannot run {command[0]!r}: {error.strerror}."
 
 
 def _records(path: Path) -> list[dict[str, Any]]:

@@ -11,7 +11,7 @@ import os
 import signal
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 _FORWARDED = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGALRM")
@@ -26,10 +26,12 @@ while question := os.read(0, 1):
 
 
 @contextlib.contextmanager
-def forwarded_to(child: subprocess.Popen[bytes]) -> Iterator[None]:
+def forwarded_to(child: subprocess.Popen[bytes]) -> Iterator[list[int]]:
+    """It gives the list of the signals that have come."""
+    received: list[int] = []
     if os.name == "nt":  # There Ctrl-C goes to every process of the console, and nothing else can be caught.
-        signal.signal(signal.SIGINT, signal.SIG_IGN)
-        yield
+        with _handled([signal.SIGINT], lambda number, frame: received.append(number)):
+            yield received
         return
     numbers = [each for each in signal.Signals if each.name in _FORWARDED and signal.getsignal(each) != signal.SIG_IGN]
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, numbers)  # The witness inherits this, so its signals stay pending.
@@ -37,6 +39,7 @@ def forwarded_to(child: subprocess.Popen[bytes]) -> Iterator[None]:
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0) as witness:
 
         def forward(number: int, frame: Any) -> None:
+            received.append(number)
             answer = bytes([number])
             with contextlib.suppress(OSError, ValueError):  # The witness has gone.
                 witness.stdin.write(answer)  # type: ignore[union-attr]
@@ -44,8 +47,17 @@ def forwarded_to(child: subprocess.Popen[bytes]) -> Iterator[None]:
             if answer[0]:
                 child.send_signal(answer[0])
 
-        for number in numbers:
-            signal.signal(number, forward)
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-        yield
+        with _handled(numbers, forward):
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+            yield received
         witness.kill()
+
+
+@contextlib.contextmanager
+def _handled(numbers: Sequence[int], handler: Callable[[int, Any], None]) -> Iterator[None]:
+    earlier = {number: signal.signal(number, handler) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, each in earlier.items():
+            signal.signal(number, each)

@@ -11,9 +11,14 @@ from dtype_autofix.core import engine
 
 _TABLES = {
     "torch.nn.parameter": ["UninitializedTensorMixin._allowed_methods"],
-    "torch.ao.quantization.utils": ["func_list"],
+    "torch.ao.quantization.utils": ["func_list", "method_list"],
     "torch.ao.quantization.qconfig_mapping": ["_FIXED_QPARAMS_OP_TO_OBSERVER"],
-    "torch.masked.maskedtensor.reductions": ["TORCH_REDUCE_MAP", "TORCH_REDUCE_FNS"],
+    "torch.masked.maskedtensor.reductions": [
+        "TORCH_REDUCE_MAP",
+        "TORCH_REDUCE_FNS",
+        "TENSOR_REDUCE_MAP",
+        "TENSOR_REDUCE_FNS",
+    ],
     "torch._library.utils": ["_RANDOM_FUNCTIONS"],
     "torch._higher_order_ops.flex_gemm": ["FLEX_GEMM_OP_ALIASES"],
 }

@@ -22,10 +22,17 @@ class Repair(NamedTuple):
     """A repair with a detail is one of a kind, so it is announced even where others have been."""
     by_hand: str = ""
     """The fix for this case, where that is not a cast of the operands."""
-    cast: str = ""
-    """How the operand is cast by hand, where `.to(dtype)` would not do."""
+    cast: str | Callable[[Any, Any], str] = ""
+    """A template for the operand's edit, where a plain cast would not do, or a function of its old and new value.
+
+    `{}` is the operand, `{dtype}` its new dtype and `{torch}` the module. A function returns "" where there is no edit.
+    """
     then: str = ""
     """What has to be done by hand after that cast."""
+    result_cast: str = ""
+    """A template for `then`, in which `{}` is the call and `{dtype}` is `found`."""
+    is_a_mismatch: bool = True
+    """False where the operand is right for the program, and only this operator cannot take it. Its edit stays there."""
     risk: str = ""
     """What may be lost, where that is more than the cast's own rounding. Such a repair counts as lossy."""
 
@@ -55,6 +62,8 @@ class Fault(NamedTuple):
     """The path of the layer in its model."""
     fix: str = ""
     """Code that fixes this very call."""
+    edits: tuple[Any, ...] = ()
+    """Those that `fix` puts in words, if it can be pasted."""
 
     @property
     def without_detail(self) -> Fault:
@@ -65,7 +74,7 @@ class Fault(NamedTuple):
     @property
     def by_hand(self) -> str:
         fix = self.fix or self.what.by_hand or registry.patches()[self.patch].advice.by_hand
-        return f"{fix} {self.what.then}" if isinstance(self.what, Repair) and self.what.then else fix
+        return f"{fix} {self.what.then}" if isinstance(self.what, Repair) and self.what.then and not self.edits else fix
 
     @property
     def subject(self) -> str:

@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 MODES = ("on", "off", "all", "strict")
 FINDINGS_VARIABLE = "DTYPE_AUTOFIX_FINDINGS"
-_OFF = ("off", "0", "false", "no")  # The import hook has copies of these two, since it may not import this.
+FIX_VARIABLE = "DTYPE_AUTOFIX_FIX_RECORDS"
+_OFF = ("off", "0", "false", "no")  # The import hook has copies of these three, since it may not import this.
 
 
 class Settings(NamedTuple):
@@ -18,6 +19,8 @@ class Settings(NamedTuple):
     log_folder: str | None
     findings_file: str | None
     """Where the processes that `diagnose` has started leave what they find. It is None in any other process."""
+    fix_file: str | None
+    """The same for `fix`."""
     mistakes: tuple[str, ...]
     """One warning for each value that was not understood."""
 
@@ -41,7 +44,8 @@ def read(patch_ids: Collection[str], environ: Mapping[str, str] = os.environ) ->
     folder = environ.get("DTYPE_AUTOFIX_LOG")
     # Absolute, because the job may change directory before its first repair.
     log_folder = os.path.abspath(os.path.expanduser(folder)) if folder else None
-    return Settings(mode, disabled, enabled, log_folder, environ.get(FINDINGS_VARIABLE), tuple(mistakes))
+    files = environ.get(FINDINGS_VARIABLE), environ.get(FIX_VARIABLE)
+    return Settings(mode, disabled, enabled, log_folder, *files, tuple(mistakes))
 
 
 def unknown_id(name: str, known: Collection[str]) -> str:

@@ -1,1 +1,1 @@
-"""Words the fix by hand of a repair, in the terms of the program that needed it."""
+"""Works out the edit that would do a repair by hand. Notices and the `fix` command are both written from it."""

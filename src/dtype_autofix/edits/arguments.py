@@ -1,75 +1,124 @@
-"""The fix for a dtype that came in as an argument of a model or a layer."""
+"""Pairs the arguments of the user's running expression, as they are written, with their values."""
 
 from __future__ import annotations
 
 import ast
 import inspect
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
-from dtype_autofix.core.callsites import CallSite
-from dtype_autofix.core.tensors import base_of, is_tensor, tensors_in
-from dtype_autofix.edits.casts import Cast, quoted
-from dtype_autofix.source import expressions, layers, stack
-from dtype_autofix.source.statements import Statement
-
-_NOT_ACTIVATIONS = ("mask", "label", "target", "weight")
+from dtype_autofix.core.tensors import is_layer, is_tensor
+from dtype_autofix.edits.scope import Scope
+from dtype_autofix.source import lookups, stack
 
 
-def call_of(call: FrameType) -> Any:
-    """The expression that called a layer, if it is the user's."""
-    caller = layers.caller_of(call)
-    node = expressions.running_in(Statement.of(caller)) if stack.is_users(caller) else None
-    return node if isinstance(node, ast.Call) else None
+class Argument(NamedTuple):
+    node: Any
+    """None for one that came through `*args`, and so is not written here."""
+    value: Any
+    name: str = ""
+    holder: str = ""
+    """Where the node is a container of the value: a template for it, in which `{cast}` is the cast of one item."""
+    item: str = ""
 
 
-def fix_at(call: FrameType, casts: list[Cast], site: CallSite, is_the_layer: bool) -> str:
-    """Empty if no argument of this call is to blame."""
-    if not stack.is_users(caller := layers.caller_of(call)) and layers.calls(caller):
-        return ""
-    layer, fixes = layers.layer_of(call), []
-    for name, value, text, is_keyword in _arguments(call, call_of(call)):
-        cast = next((each for each in casts if _came_in_as(each, name, value, layer, is_the_layer)), None)
-        if cast and not is_tensor(value):
-            fixes.append(f"each tensor of {name} cast with {cast.code}")
-        elif cast and is_keyword:
-            fixes.append(f"{name}={text}{cast.code}" if text else f"{name}{cast.code}")
-        elif cast:
-            fixes.append(f"{text}{cast.code} as {name}" if text and text != name else f"{name}{cast.code}")
-    where = stack.users_site(call)
-    return f"pass {' and '.join(fixes)}{'' if where == site else f' at {where}'}." if fixes else ""
+def of_the_callee(scope: Scope, callee: FrameType) -> list[Argument]:
+    """`callee` is the frame beneath the user's."""
+    variables, code = stack.variables_of(callee), callee.f_code
+    own = inspect.getargs(code)
+    names = own.args[: code.co_argcount]
+    args = [*(variables.get(name) for name in names), *variables.get(own.varargs or "", ())]
+    kwargs = {**{name: variables.get(name) for name in own.args}, **variables.get(own.varkw or "", {})}
+    return of_a_call(scope, code.co_name, args, kwargs, names)
 
 
-def _arguments(call: FrameType, node: Any) -> Iterator[tuple[str, Any, str, bool]]:
-    """Each one's name, its value, the user's words for it, and whether it was given by keyword."""
-    variables = stack.variables_of(call)
-    parameters = inspect.signature(variables["self"].forward).parameters.values()
-    names = [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
-    written = node.args if node and len(node.args) == len(variables["args"]) else []
-    for index, value in enumerate(variables["args"]):
-        name = names[index] if index < len(names) else f"args[{index}]"
-        yield name, value, quoted(written[index]) if written else "", False
-    keywords = {keyword.arg: keyword.value for keyword in node.keywords} if node else {}
-    for name, value in variables["kwargs"].items():
-        yield name, value, quoted(keywords[name]) if name in keywords else "", True
+def of_a_call(
+    scope: Scope, function: str, args: Sequence[Any], kwargs: Mapping[str, Any], names: Sequence[str] = ()
+) -> list[Argument]:
+    node, name = scope.node, function.rpartition(".")[2]
+    if isinstance(node, ast.BinOp) and ("matmul" in name or name == "__rsub__"):
+        return list(map(Argument, (node.right, node.left) if name.startswith("__r") else (node.left, node.right), args))
+    if isinstance(node, ast.Assign):
+        return [Argument(node.value, args[2])] if name == "__setitem__" and len(node.targets) == 1 else []
+    if not isinstance(node, ast.Call):
+        return []
+    found = _aligned(scope, name, args, kwargs, names) if is_a_call_of(scope, name, args) else _looked_up(scope, args)
+    return [part for argument in found for part in _unpacked(argument)]
 
 
-def _came_in_as(cast: Cast, name: str, value: Any, layer: Any, is_the_layer: bool) -> bool:
-    tensors = [each for each in tensors_in(value) if each.dtype is cast.tensor.dtype]
-    is_the_operand = any(base_of(each) is base_of(cast.tensor) for each in tensors)
-    if not tensors or (is_the_operand and is_the_layer):
-        return bool(tensors)
-    # An argument of another size, such as a timestep, has been through code that may have made the dtype anew.
-    is_of_its_size = any(each.numel() == cast.tensor.numel() for each in tensors)
-    is_an_activation = is_of_its_size and not any(word in name for word in _NOT_ACTIVATIONS)
-    if cast.name == "target" or "mask" in cast.name:  # Models shift their labels and reshape their masks.
-        return is_the_operand or ("label" in name if cast.name == "target" else "mask" in name)
-    if not cast.tensor.is_floating_point():
-        return is_the_operand
-    # If the model has weights of this dtype, its other layers need the argument as it is.
-    return (is_the_operand or is_an_activation) and not has_weights_in(layer, cast.tensor.dtype)
+def is_a_call_of(scope: Scope, name: str, args: Sequence[Any]) -> bool:
+    """Something written in C may stand between, such as `np.asarray` or `partial`, and pass other arguments on."""
+    if not isinstance(scope.node, ast.Call):
+        return False
+    function = scope.value_of(scope.node.func)
+    if name.endswith(("_call_impl", "__call__")):
+        is_built_in = function is lookups.UNKNOWN and isinstance(scope.node.func, ast.Name)  # Such as `list`.
+        return bool(args) and (function is args[0] or (function is lookups.UNKNOWN and not is_built_in))
+    written = getattr(scope.node.func, "attr", None) or getattr(scope.node.func, "id", "?")
+    if inspect.isfunction(function):
+        written = function.__code__.co_name.rpartition(".")[2]
+    return name == written or name.endswith(f"_{written}")
 
 
-def has_weights_in(layer: Any, dtype: Any) -> bool:
-    return any(weight.dtype is dtype and weight.dim() > 1 for weight in layer.parameters())
+def _aligned(
+    scope: Scope, name: str, args: Sequence[Any], kwargs: Mapping[str, Any], names: Sequence[str]
+) -> Iterator[Argument]:
+    call = scope.node
+    is_a_layer_call = name.endswith(("_call_impl", "__call__"))
+    is_on_a_tensor = isinstance(call.func, ast.Attribute) and len(args) > 0 and is_tensor(args[0])
+    if is_on_a_tensor and not _is_a_namespace(scope.value_of(call.func.value)):
+        yield Argument(call.func.value, args[0])
+        args, names = args[1:], names[1:]
+    elif is_a_layer_call or (names and names[0] in ("self", "cls")) or (args and is_layer(args[0]) and not names):
+        args, names = args[1:], _parameters_of(args[0]) if is_a_layer_call else names[1:]
+    is_written = True
+    for index, value in enumerate(args):
+        node = call.args[index] if index < len(call.args) else None
+        is_written = is_written and not isinstance(node, ast.Starred)
+        if node or not is_written:
+            yield Argument(node if is_written else None, value, names[index] if index < len(names) else "")
+    for keyword in call.keywords:
+        if keyword.arg:
+            value = scope.value_of(keyword.value)  # The callee may have rebound its parameter.
+            yield Argument(keyword.value, value if is_tensor(value) else kwargs.get(keyword.arg), keyword.arg)
+        elif isinstance(items := lookups.items_of(scope.value_of(keyword.value)), dict):
+            for key, value in items.items():
+                item = f'{scope.text_of(keyword.value)}["{key}"]'
+                yield Argument(keyword.value, value, key, f"dict({{}}, {key}={{cast}})", item)
+        else:
+            written = [each.arg for each in call.keywords]
+            yield from (Argument(None, value, key) for key, value in kwargs.items() if key not in (*written, *names))
+
+
+def _is_a_namespace(value: Any) -> bool:
+    return inspect.ismodule(value) or inspect.isclass(value)
+
+
+def _parameters_of(layer: Any) -> list[str]:
+    parameters = inspect.signature(layer.forward).parameters.values()
+    return [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
+
+
+def _looked_up(scope: Scope, args: Sequence[Any]) -> list[Argument]:
+    call = scope.node
+    written = [*((node, "") for node in call.args), *((each.value, each.arg) for each in call.keywords if each.arg)]
+    if len(written) == len(args[:1]) == 1 and _is_a_method_of_tensors(written[0][0]):  # np.array(x.detach())
+        return [Argument(written[0][0], args[0])]
+    return [Argument(node, scope.value_of(node), name) for node, name in written]
+
+
+def _is_a_method_of_tensors(node: Any) -> bool:
+    name = getattr(getattr(node, "func", None), "attr", "")
+    return name in ("cpu", "detach", "flatten", "squeeze", "clone")
+
+
+def _unpacked(argument: Argument) -> Iterator[Argument]:
+    node, value = argument.node, argument.value
+    if type(value) not in (list, tuple) or argument.holder or not any(map(is_tensor, value)):
+        yield argument
+    elif isinstance(node, (ast.List, ast.Tuple)) and not any(isinstance(each, ast.Starred) for each in node.elts):
+        yield from (Argument(part, item, argument.name) for part, item in zip(node.elts, value))
+    elif all(map(is_tensor, value)):
+        holder = "[{cast} for each in {}]" if type(value) is list else "tuple({cast} for each in {})"
+        yield from (Argument(node, item, argument.name, holder, "each") for item in value)

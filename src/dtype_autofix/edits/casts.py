@@ -1,27 +1,49 @@
-"""An operand that a repair has cast, and the code that casts it by hand."""
+"""An operand that a repair has changed, and the template that changes it by hand."""
 
 from __future__ import annotations
 
-import ast
 from typing import Any, NamedTuple
 
-from dtype_autofix.core.events import dtype_name
+from dtype_autofix.core.events import Repair, dtype_name
+from dtype_autofix.core.tensors import is_tensor
 
-LONGEST_QUOTE = 70
-_SHORT_CASTS = {"int64": ".long()", "bool": ".bool()"}
+RELATIVE = "{}.to({dtype})"
+"""A half dtype is the model's choice, which a flag may change, so it is read from a tensor that has it."""
+METHODS = {"float32": "{}.float()", "float64": "{}.double()", "int64": "{}.long()", "bool": "{}.bool()"}
+HARD_CODED = {**METHODS, "float16": "{}.half()", "bfloat16": "{}.bfloat16()", "int32": "{}.int()"}
 
 
 class Cast(NamedTuple):
-    tensor: Any
+    old: Any
+    new: Any
     name: str
-    code: str
+    """That of the operator's parameter."""
+    repair: Repair
+
+    @property
+    def dtype(self) -> Any:
+        """What `{dtype}` stands for."""
+        return self.new.dtype if is_tensor(self.new) else self.repair.used
+
+    def template(self) -> str:
+        """Empty where no short expression does all that the repair did."""
+        how = self.repair.cast
+        return how(self.old, self.new) if callable(how) else how or (plain(self.dtype) if is_tensor(self.old) else "")
+
+    def is_done_by_its_template(self) -> bool:
+        """A repair may do more than cast, as for labels that have wrapped around."""
+        if self.repair.cast or type(self.new).__name__ not in ("Tensor", "Parameter"):
+            return True
+        try:
+            cast, new = self.old.detach().to(self.dtype), self.new.detach()
+            return bool(((cast == new) | new.isnan()).all())
+        except RuntimeError:  # Its values cannot be read, as under vmap.
+            return True
 
 
-def code_for(dtype: Any) -> str:
-    return _SHORT_CASTS.get(dtype_name(dtype), f".to({dtype})")
+def plain(dtype: Any) -> str:
+    return METHODS.get(dtype_name(dtype), RELATIVE)
 
 
-def quoted(node: Any) -> str:
-    """The user's words, ready to have a method called on them. Empty if they are too long to repeat."""
-    text = ast.unparse(ast.Attribute(node, "")).removesuffix(".")
-    return text if len(text) <= LONGEST_QUOTE and not isinstance(node, ast.Starred) else ""
+def in_words(template: str, name: str, dtype: Any) -> str:
+    return template.replace("{}", name).replace("{dtype}", str(dtype)).replace("{torch}", "torch")

@@ -6,39 +6,59 @@ import ast
 from types import FrameType
 from typing import Any
 
-from dtype_autofix.core.events import Fault
-from dtype_autofix.edits import arguments, operands
+from dtype_autofix.core.events import Fault, Repair
+from dtype_autofix.core.tensors import is_tensor
+from dtype_autofix.edits import blame, casts, refused_call, sentence
 from dtype_autofix.edits.casts import Cast
-from dtype_autofix.source import layers, stack
+from dtype_autofix.edits.edit import Point
+from dtype_autofix.source import expressions, layers, stack
+from dtype_autofix.source.statements import Statement
+
+_TWO_DTYPES = " This line meets two dtypes, so that takes the place of its earlier fix."
+_dtypes: dict[tuple[str, Point, Point, str], Any] = {}
+"""The dtype that each expression has been told to take."""
 
 
-def with_layer_and_edit(fault: Fault, casts: list[Cast]) -> Fault:
+def with_layer_and_edit(fault: Fault, changed: list[Cast]) -> Fault:
     calls, model = layers.calls(), layers.outermost_model()
     layer = layers.layer_of(calls[0]) if calls else model
     path = "" if layer is None else layers.paths_in(model).get(id(layer), type(layer).__name__)
-    if layer is model and calls and isinstance(callee := getattr(arguments.call_of(calls[0]), "func", None), ast.Name):
-        path = callee.id
+    if layer is model and calls:
+        path = _name_at_the_call(calls[0]) or path
     fault = fault._replace(layer=path)
-    if not casts or fault.what.by_hand:
+    if not changed or not can_be_written(changed[0].repair):
         return fault
-    fixes = (
-        *(arguments.fix_at(each, casts, fault.site, each is calls[0]) for each in reversed(calls)),
-        operands.fix_of_the_statement(casts),
-        "" if layer is None else _fix_inside_a_library(calls, model, layer, path, casts),
-    )
-    return fault._replace(fix=next(filter(None, fixes), ""))
+    if correction := refused_call.find(changed):
+        edit, dtype = correction.edits[0], changed[0].dtype
+        name = correction.blamed[0].name if correction.blamed else ""
+        is_second = _dtypes.setdefault((edit.file, edit.start, edit.end, name), dtype) is not dtype
+        if is_second and (relative := refused_call.find(changed, always_relative=True)):
+            return fault._replace(fix=sentence.of(relative, fault.site) + _TWO_DTYPES, edits=relative.edits)
+        return fault._replace(fix=sentence.of(correction, fault.site), edits=correction.edits)
+    has_words = fault.what.by_hand or not changed[0].repair.is_a_mismatch or not is_tensor(changed[0].old)
+    return fault if has_words else fault._replace(fix=_in_words(calls, model, layer, path, changed[0]))
 
 
-def _fix_inside_a_library(calls: list[FrameType], model: Any, layer: Any, path: str, casts: list[Cast]) -> str:
-    own: dict[int, str] = {id(value): name for name, value in (*layer._parameters.items(), *layer._buffers.items())}
-    for cast in casts:
-        if (name := own.get(id(cast.tensor))) and type(layer).__name__.endswith("Loss"):
-            return f"pass {name}={name}{cast.code} to {type(layer).__name__}."
-    tensor, name, code = casts[0]
-    is_the_only_argument = bool(calls) and list(map(id, stack.variables_of(calls[0])["args"])) == [id(tensor)]
-    if is_the_only_argument and layer is not model and arguments.has_weights_in(model, tensor.dtype):
-        path = path.removeprefix(f"{type(model).__name__}.")
-        return f"model.get_submodule({path!r}).register_forward_pre_hook(lambda _, args: args[0]{code})."
-    return (
-        f"write {own.get(id(tensor), name)}{code} where that tensor is made. `dtype-autofix diagnose` finds the line."
-    )
+def can_be_written(repair: Repair) -> bool:
+    """A repair that has words of its own is more than a cast, unless it also has a template for them."""
+    return bool((repair.cast or not repair.by_hand) and (repair.result_cast or not repair.then))
+
+
+def _name_at_the_call(call: FrameType) -> str:
+    caller = layers.caller_of(call)
+    node = expressions.running_in(Statement.of(caller)) if stack.is_users(caller) else None
+    return node.func.id if isinstance(node, ast.Call) and isinstance(node.func, ast.Name) else ""
+
+
+def _in_words(calls: list[FrameType], model: Any, layer: Any, path: str, cast: Cast) -> str:
+    if not (template := cast.template()) or not cast.is_done_by_its_template():
+        return ""
+    tensors = {**layer._parameters, **layer._buffers} if layer is not None else {}
+    own = next((name for name, tensor in tensors.items() if tensor is cast.old), None)
+    if own and type(layer).__name__.endswith("Loss"):
+        return f"pass {own}={casts.in_words(template, own, cast.dtype)} to {type(layer).__name__}."
+    is_the_only_argument = bool(calls) and list(map(id, stack.variables_of(calls[0])["args"])) == [id(cast.old)]
+    if is_the_only_argument and layer is not model and blame.has_weights_in(model, cast.old.dtype):
+        path, code = path.removeprefix(f"{type(model).__name__}."), casts.in_words(template, "args[0]", cast.dtype)
+        return f"model.get_submodule({path!r}).register_forward_pre_hook(lambda _, args: {code})."
+    return f"write {casts.in_words(template, own or cast.name, cast.dtype)} where that tensor is made."

@@ -73,6 +73,8 @@ class Plan(NamedTuple):
     """Runs whether or not the call succeeds."""
     finish: Callable[[Any], Any] | None = None
     """Takes the call's result, and returns the one that the program gets."""
+    changed: Sequence[tuple[str, Any, Any]] = ()
+    """For the fix by hand: the name, old value and new value of each operand that is cast outside `call`."""
 
 
 class Decline(Exception):

@@ -2,62 +2,73 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any, NoReturn
 
 from dtype_autofix.core import events, registry
-from dtype_autofix.core.callsites import CallSite
+from dtype_autofix.core.callsites import site_at
 from dtype_autofix.core.events import Concern, Fault, Repair
 from dtype_autofix.core.public import StrictModeError
-from dtype_autofix.core.tensors import is_layer, tensors_in
+from dtype_autofix.core.tensors import is_layer, is_tensor, tensors_in
 from dtype_autofix.edits import wording
-from dtype_autofix.edits.casts import Cast, code_for
+from dtype_autofix.edits.casts import Cast
 from dtype_autofix.intercept.calls import Call, Plan, Rule
 from dtype_autofix.intercept.guard import FAILED, guarded
 from dtype_autofix.source import stack
 
 operand_subscribers: list[Callable[[Fault, Any], None]] = []
-"""These are given each fault with the operand that was wrong, once for each line."""
-_worded: dict[Fault, Fault] = {}
-"""Finding a fault's layer and its fix takes time, so each line's are kept."""
+"""These are given each fault with the operand that was wrong, once for each instruction."""
+repair_subscribers: list[Callable[[Fault, list[Cast]], None]] = []
+"""These are given every repair of a call, with what it changed. While there is one, no repair is replayed."""
+_worded: dict[tuple[Fault, int], Fault] = {}
+"""Finding a fault's layer and its fix takes time, so each instruction's are kept."""
 
 
 def build_faults(plan: Plan, rule: Rule, call: Call) -> list[Fault]:
-    if not plan.repairs:
-        return []
-    site, faults = stack.users_site(), []
-    for repair in plan.repairs:
-        fault = Fault(rule.patch, site, repair)
-        # While a graph is traced, the stack is the compiler's and not the program's.
-        if not repair.detail and call.tracer != "graph":
-            if fault not in _worded:
-                worded = guarded("the wording of a notice", _word, fault, repair, call, plan.call)
-                _worded[fault] = fault if worded is FAILED else worded
-            fault = _worded[fault]
-        faults.append(fault)
-    return faults
+    return [build_fault(rule.patch, repair, plan, call) for repair in plan.repairs]
 
 
-def _word(fault: Fault, repair: Repair, call: Call, mended: Call | None) -> Fault:
-    casts = _casts_between(call, mended, repair.cast)
+def build_fault(patch: str, repair: Repair, plan: Plan, call: Call) -> Fault:
+    user = stack.users_frame()
+    fault = Fault(patch, site_at(user.f_code.co_filename, user.f_lineno), repair)
+    # While a graph is traced, the stack is the compiler's and not the program's.
+    if repair.detail or call.tracer == "graph":
+        return fault
+    for subscriber in repair_subscribers:
+        guarded("fix", subscriber, fault, _casts_of(plan, repair, call))
+    if (key := (fault, user.f_lasti)) not in _worded:
+        worded = guarded("the wording of a notice", _word, fault, repair, call, plan)
+        _worded[key] = fault if worded is FAILED else worded
+    return _worded[key]
+
+
+def _word(fault: Fault, repair: Repair, call: Call, plan: Plan) -> Fault:
+    casts = _casts_of(plan, repair, call)
     fault = wording.with_layer_and_edit(fault, casts)
     for subscriber in operand_subscribers:
         for cast in casts:
-            subscriber(fault, cast.tensor)
+            if is_tensor(cast.old):
+                subscriber(fault, cast.old)
     return fault
 
 
-def _casts_between(call: Call, mended: Call | None, how: str) -> list[Cast]:
+def _casts_of(plan: Plan, repair: Repair, call: Call) -> list[Cast]:
+    if plan.changed:
+        return [Cast(old, new, name, repair) for name, old, new in plan.changed]
+    mended = plan.call
     if mended is None or mended.function is not call.function or any(map(is_layer, call.args[:1])):
         return []
-    places: list[Any] = [*range(min(len(call.args), len(mended.args))), *call.kwargs]
-    names = dict(enumerate(call.names))
-    return [
-        Cast(old, place if isinstance(place, str) else names.get(place, "operand"), how or code_for(new.dtype))
-        for place in places
-        for old, new in zip(tensors_in(call.get(place)), tensors_in(mended.get(place)))
-        if old.dtype is not new.dtype
-    ]
+    names, casts = dict(enumerate(call.names)), []
+    for place in (*range(min(len(call.args), len(mended.args))), *(call.kwargs.keys() & mended.kwargs.keys())):
+        old, new = call.get(place), mended.get(place)
+        pairs = [pair for pair in zip(tensors_in(old), tensors_in(new)) if pair[0].dtype is not pair[1].dtype]
+        if not is_tensor(new) and type(new) not in (list, tuple) and old is not new:  # A number, or a dtype.
+            pairs = [(old, new)]
+        casts += [
+            Cast(*pair, place if isinstance(place, str) else names.get(place, "operand"), repair) for pair in pairs
+        ]
+    return casts
 
 
 def is_strict() -> bool:
@@ -68,11 +79,20 @@ def refuse(fault: Fault) -> NoReturn:
     raise StrictModeError(f"{events.PREFIX} {fault.describe('DTYPE_AUTOFIX=strict refuses to repair')}")
 
 
-def announce(patch: str, repair: Repair, site: CallSite | None = None) -> None:
-    """For a repair that shows only after its call has returned. Any other goes into its rule's plan."""
+def announce(patch: str, repair: Repair) -> None:
+    """For a repair that no plan holds."""
+    _publish(Fault(patch, stack.users_site(), repair))
+
+
+def announce_later(patch: str, repair: Repair, call: Call, mended: Call) -> Callable[..., None]:
+    """For a repair that shows only after its call has returned. The result announces it."""
+    return functools.partial(_publish, build_fault(patch, repair, Plan(call=mended), call))
+
+
+def _publish(fault: Fault, *_: Any) -> None:
     if is_strict():
-        refuse(Fault(patch, stack.users_site(), repair))
-    events.publish(Fault(patch, site or stack.users_site(), repair))
+        refuse(fault)
+    events.publish(fault)
 
 
 def warn_of(patch: str, concern: Concern, may_be_meant: bool = False) -> None:

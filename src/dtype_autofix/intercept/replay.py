@@ -53,7 +53,7 @@ class Replays:
         self.known = {}
 
     def add(self, call: Call, rule: Rule, plan: Plan) -> None:
-        if not plan.replayed_casts or call.tracer or _is_watched():
+        if not plan.replayed_casts or call.tracer or _is_watched() or faults.repair_subscribers:
             return
         try:
             key = _key(call.args, call.kwargs)

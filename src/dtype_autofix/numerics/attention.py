@@ -54,3 +54,15 @@ def seen_by_kernel(operand: Tensor) -> torch.dtype:
 
 def _has_kernel(key: str) -> bool:
     return torch._C._dispatch_has_kernel_for_dispatch_key("aten::scaled_dot_product_attention", key)
+
+
+def saturating_template(mask: Tensor, mended: Tensor) -> str:
+    """A Repair's `cast` for an additive mask. A bare cast makes -inf of -1e9, and NaN of a row that is all padding."""
+    if mask.is_floating_point() and not casting.can_overflow(mask.dtype, mended.dtype):
+        return "{}.to({dtype})"
+    clamped = "{}.clamp(min={torch}.finfo({dtype}).min)"
+    if not values.read(mended.isneginf().any()):
+        return f"{clamped}.to({{dtype}})"
+    if values.read((mask.to(mended.dtype).isneginf() == mended.isneginf()).all()):
+        return "{}.to({dtype})"
+    return f"{clamped}.where({{}}.isfinite(), {{}}).to({{dtype}})"

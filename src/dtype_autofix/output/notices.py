@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import atexit
 import logging
 import os
 
-from dtype_autofix.core import callsites, events
+from dtype_autofix.core import callsites, events, registry
 from dtype_autofix.output import loader_workers
 from dtype_autofix.output.text import printable
 from dtype_autofix.source import layers
@@ -15,6 +16,8 @@ _unregistered = logging.Logger(_NAME)
 _unregistered.parent = logging.root
 _met: set[events.Fault] = set()
 _announced: dict[tuple[str, callsites.CallSite], int] = {}
+_offered: set[object] = set()
+"""The edits that notices have given."""
 
 
 def announce(fault: events.Fault) -> None:
@@ -26,14 +29,24 @@ def announce(fault: events.Fault) -> None:
 
 
 def _is_news(fault: events.Fault, repair: events.Repair) -> bool:
-    """One notice serves every layer under one call of a model, but it must not hide a graver repair."""
+    """One notice serves every layer under one call of a model, but it must not hide a graver repair or an edit."""
     if fault in _met:
         return False
     _met.add(fault)
     call = layers.site_of_the_model_call() or fault.site
     gravity, earlier = repair.lossy + bool(repair.risk), _announced.get((fault.patch, call), -1)
     _announced[fault.patch, call] = max(gravity, earlier)
-    return gravity > earlier
+    has_a_new_edit = not _offered.issuperset(fault.edits)
+    if has_a_new_edit and _offered:
+        atexit.unregister(_name_the_command)
+        atexit.register(_name_the_command)
+    _offered.update(fault.edits)
+    return gravity > earlier or has_a_new_edit
+
+
+def _name_the_command() -> None:
+    if _offered and not registry.current_settings().fix_file:
+        warn("`dtype-autofix fix -- YOUR COMMAND` writes these fixes as a diff, each at its cause.")
 
 
 def warn(message: str) -> None:
@@ -57,6 +70,7 @@ def _shows(handler: logging.Handler, record: logging.LogRecord) -> bool:
 def forget() -> None:
     _met.clear()
     _announced.clear()
+    _offered.clear()
 
 
 if hasattr(os, "register_at_fork"):

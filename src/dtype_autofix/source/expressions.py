@@ -20,10 +20,21 @@ def tree_of(statement: Statement) -> ast.Module | None:
 
 def running_in(statement: Statement) -> Any:
     """The expression that is being run, or None. For `x[index] = value` it is the whole statement."""
-    from executing import Source
-
-    node = Source.executing(statement).node
+    node = node_in(statement)
     if type(node) not in _MAY_CALL_AN_OPERATOR:
         return None
     parent = node.parent
     return parent if isinstance(parent, ast.Assign) and node in parent.targets else node
+
+
+def node_in(statement: Statement) -> Any:
+    """Whatever expression is being run, such as an attribute or a comparison, or None."""
+    from executing import Source
+
+    return Source.executing(statement).node
+
+
+def lines_of(statement: Statement) -> list[str]:
+    from executing import Source
+
+    return Source.for_frame(statement).text.split("\n")

@@ -25,7 +25,8 @@ def layer_of(frame: FrameType) -> Any:
 
 def caller_of(call: FrameType) -> FrameType:
     """The frame whose code called the layer."""
-    return next((frame for frame in stack.frames(call) if not frame.f_code.co_name.endswith(CALL)), call)
+    outside = (frame for frame in stack.frames(call) if not stack.is_ours(frame))
+    return next((frame for frame in outside if not frame.f_code.co_name.endswith(CALL)), call)
 
 
 def outermost_model() -> Any:

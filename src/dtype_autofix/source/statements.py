@@ -37,16 +37,16 @@ class Statement(NamedTuple):
 
 
 def calling_statement() -> Statement:
-    frame = next((each for each in stack.frames() if not _is_thin(each)), None) or stack.users_frame()
+    frame = next((each for each in stack.frames() if not is_thin(each)), None) or stack.users_frame()
     if stack.module_name(frame) != "torch._dynamo.utils" or not (outermost := dynamo.translator()):
         return Statement.of(frame)
     traced = outermost.output.current_tx
-    while _is_thin(traced) and getattr(traced, "parent", None):
+    while is_thin(traced) and getattr(traced, "parent", None):
         traced = traced.parent
     instruction = traced.current_instruction.offset or 0
     return Statement(traced.f_code, traced.f_globals, traced.f_builtins, traced.lineno, instruction)
 
 
-def _is_thin(frame: Any) -> bool:
+def is_thin(frame: Any) -> bool:
     is_of_a_thin_module = stack.is_ours(frame) or _THIN_MODULES.match(stack.module_name(frame))
     return bool(is_of_a_thin_module) or frame.f_code.co_name in _THIN_FUNCTIONS

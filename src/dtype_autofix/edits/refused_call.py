@@ -1,0 +1,100 @@
+"""The edits at the refused call, or at the user's call into the library that made it."""
+
+from __future__ import annotations
+
+import ast
+import itertools
+from types import FrameType
+from typing import Any, NamedTuple
+
+from dtype_autofix.core.events import dtype_name
+from dtype_autofix.core.tensors import is_layer
+from dtype_autofix.edits import arguments, blame, casts, references
+from dtype_autofix.edits.arguments import Argument
+from dtype_autofix.edits.casts import Cast
+from dtype_autofix.edits.edit import Edit
+from dtype_autofix.edits.scope import Scope
+from dtype_autofix.source import layers, stack, statements
+
+_NO_ARGUMENT: list[Any] = [None]
+
+
+class Correction(NamedTuple):
+    edits: tuple[Edit, ...]
+    is_the_repair: bool
+    """Whether it does just what the repair did. Otherwise the cast comes earlier."""
+    scope: Scope
+    blamed: list[Argument]
+    layer: Any
+    """The one that the user called, if any."""
+
+
+def find(changed: list[Cast], always_relative: bool = False) -> Correction | None:
+    """None unless every operand that the repair changed has an edit."""
+    for index, frame in enumerate(itertools.islice(filter(stack.is_users, stack.frames()), 2)):
+        scope, callee = Scope(frame), stack.callee_of(frame)
+        if scope.node is None or callee is None:
+            return None
+        written, layer = arguments.of_the_callee(scope, callee), _layer_called_by(callee)
+        is_direct = index == 0 and _reaches_the_operator(frame)
+        choose = blame.at_the_operator if is_direct else blame.in_a_library
+        pairs = [(cast, each) for cast in changed for each in choose(cast, written, layer) or _NO_ARGUMENT]
+        if not any(argument and argument.node is None for _, argument in pairs):  # Otherwise, they are the caller's.
+            edits = _edits(scope, pairs, layer, is_direct, always_relative)
+            blamed = [argument for _, argument in pairs if argument]
+            return Correction(edits, is_direct, scope, blamed, layer) if edits else None
+    return None
+
+
+def _layer_called_by(callee: FrameType) -> Any:
+    """Also one whose method is called, such as `generate`."""
+    variables = stack.variables_of(callee)
+    first = variables.get("self", next(iter(variables.get("args", ())), None))
+    return first if is_layer(first) else None
+
+
+def _reaches_the_operator(user: FrameType) -> bool:
+    """Whether nothing but torch's function or one of torch's layers stands between."""
+    between = list(itertools.takewhile(lambda frame: frame is not user, stack.frames()))
+    is_torchs = all(statements.is_thin(each) or stack.module_name(each).startswith("torch.nn.") for each in between)
+    return is_torchs and sum(frame.f_code.co_name == layers.CALL for frame in between) <= 1
+
+
+def _edits(
+    scope: Scope, pairs: list[tuple[Cast, Any]], layer: Any, is_direct: bool, always_relative: bool
+) -> tuple[Edit, ...]:
+    edits = []
+    for cast, argument in pairs:
+        template = cast.template() if not is_direct or cast.is_done_by_its_template() else ""
+        if always_relative and template == casts.plain(cast.dtype) and cast.dtype.is_floating_point:
+            template = casts.RELATIVE
+        if argument is None:
+            edits.append(_cast_of_a_loss(scope, cast, layer) if is_direct else None)
+        else:
+            edits.append(of_an_argument(scope, argument, template, cast.dtype) if template else None)
+    if (repair := pairs[0][0].repair).result_cast:
+        is_an_expression = isinstance(scope.node, ast.expr)
+        edits.append(written(scope, scope.node, repair.result_cast, repair.found) if is_an_expression else None)
+    return () if None in edits else tuple(dict.fromkeys(filter(None, edits)))
+
+
+def _cast_of_a_loss(scope: Scope, cast: Cast, layer: Any) -> Edit | None:
+    """A loss keeps its class weights as a buffer."""
+    is_its_own = type(layer).__name__.endswith("Loss") and any(each is cast.old for each in layer.buffers())
+    is_a_float = is_its_own and cast.old.is_floating_point() and dtype_name(cast.dtype) in casts.METHODS
+    return scope.edit(scope.node.func, casts.plain(cast.dtype)) if is_a_float else None
+
+
+def of_an_argument(scope: Scope, argument: Argument, template: str, dtype: Any) -> Edit | None:
+    return written(scope, argument.node, template, dtype, argument)
+
+
+def written(scope: Scope, node: Any, template: str, dtype: Any, argument: Argument | None = None) -> Edit | None:
+    running = layers.calls()
+    layer = layers.layer_of(running[0]) if running else None
+    reference = references.to_dtype(scope, dtype, layer, template != casts.RELATIVE) if "{dtype}" in template else ""
+    if not reference and template == casts.RELATIVE:
+        template = casts.HARD_CODED.get(dtype_name(dtype), template)
+    if argument and argument.holder:
+        template = argument.holder.replace("{cast}", template.replace("{}", argument.item))
+    return scope.edit(node, template, reference or f"{{torch}}.{dtype_name(dtype)}")

@@ -1,0 +1,57 @@
+"""Finds the earliest edits that would give some values another dtype, and change no result."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterable
+
+from dtype_autofix.edits.edit import Edit
+from dtype_autofix.fix.runs import Value
+
+
+class Origins:
+    """The graph of values, as it is for one wanted dtype."""
+
+    def __init__(
+        self, values: dict[str, Value], dtype: str, models: Collection[str], can_edit: Callable[[Edit], bool]
+    ) -> None:
+        self._values = values
+        needed = self.ancestors_of(name for name, value in values.items() if dtype in value.ruled_out)
+        self.edits = {
+            name: edit
+            for name, value in values.items()
+            for offered, edit, model in reversed(value.offers)
+            if name not in needed and offered == dtype and model in ("", *models) and can_edit(edit)
+        }
+        # A value is in reach if it has an edit, or all its parents are. Layers in a loop are their own ancestors.
+        self._in_reach = set(values).difference(needed)
+        while lost := {name for name in self._in_reach if name not in self.edits and not self._can_be_crossed(name)}:
+            self._in_reach -= lost
+
+    def ancestors_of(self, names: Iterable[str | None]) -> set[str]:
+        """With the values themselves."""
+        found: set[str] = set()
+        waiting = list(names)
+        while waiting:
+            if (name := waiting.pop()) is not None and name in self._values and name not in found:
+                found.add(name)
+                waiting += self._values[name].parents
+        return found
+
+    def reach(self, names: Collection[str | None]) -> bool:
+        return bool(names) and self._in_reach.issuperset(names)
+
+    def _can_be_crossed(self, name: str) -> bool:
+        return self.reach(self._values[name].parents)
+
+    def earliest(self, names: Iterable[str | None], stops: Collection[str]) -> set[str]:
+        """The values to edit. Every way to `names` passes one of them, and the search ends at any of `stops`."""
+        chosen: set[str] = set()
+        seen, waiting = set(), list(names)
+        while waiting:
+            if (name := waiting.pop()) is not None and name not in seen:
+                seen.add(name)
+                if name not in stops and self._can_be_crossed(name):
+                    waiting += self._values[name].parents
+                else:
+                    chosen.add(name)
+        return chosen

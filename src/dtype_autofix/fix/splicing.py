@@ -1,0 +1,59 @@
+"""Applies edits to the bytes of a file. Every byte outside them stays."""
+
+from __future__ import annotations
+
+import ast
+import codecs
+import io
+import tokenize
+from collections.abc import Collection
+
+from dtype_autofix.edits.edit import Edit, Point, Splice, splices_of, text_between
+
+
+class UnfitError(Exception):
+    """The edits were made for another text, or cannot be written in this one."""
+
+
+def edited(source: bytes, edits: Collection[Edit]) -> tuple[bytes, int]:
+    """With the number of the line that imports torch, if one had to be added, and otherwise 0."""
+    mark = codecs.BOM_UTF8 if source.startswith(codecs.BOM_UTF8) else b""
+    try:
+        encoding = tokenize.detect_encoding(io.BytesIO(source).readline)[0].removesuffix("-sig")
+        raw = source.removeprefix(mark).splitlines(keepends=True)
+        lines = [line.rstrip(b"\r\n").decode(encoding) for line in raw]
+        if any(text_between(lines, edit.start, edit.end) != edit.old for edit in edits):
+            raise UnfitError("it is not the text that ran")
+
+        def offset(point: Point) -> int:
+            return sum(map(len, raw[: point[0] - 1])) + len(lines[point[0] - 1][: point[1]].encode(encoding))
+
+        splices, added = splices_of(edits), 0
+        if any(edit.needs_torch for edit in edits):
+            added = _line_for_the_import(ast.parse(source))
+            line_end = raw[0][len(raw[0].rstrip(b"\r\n")) :].decode() or "\n"
+            splices = [Splice((added, 0), (added, 0), f"import torch{line_end}"), *splices]
+        result = b"".join(raw)
+        for splice in sorted(splices, key=lambda each: each.start)[::-1]:
+            result = result[: offset(splice.start)] + splice.text.encode(encoding) + result[offset(splice.end) :]
+        ast.parse(mark + result)
+    except (SyntaxError, UnicodeError) as error:
+        raise UnfitError(f"the edits cannot be written in it: {error}") from None
+    return mark + result, added
+
+
+def _line_for_the_import(tree: ast.Module) -> int:
+    """Beside the file's own import from torch, since code above that may set variables which torch reads."""
+    body = tree.body[ast.get_docstring(tree) is not None :]
+    body = [each for each in body if not (isinstance(each, ast.ImportFrom) and each.module == "__future__")]
+    starts_a_line = [each for each in body if each.col_offset == 0]
+    for statement in starts_a_line:
+        modules = [getattr(statement, "module", None) or alias.name for alias in _names_imported_by(statement)]
+        if any(module.partition(".")[0] == "torch" for module in modules):
+            return statement.lineno
+    first = starts_a_line[0]
+    return min(each.lineno for each in (first, *getattr(first, "decorator_list", ())))
+
+
+def _names_imported_by(statement: ast.stmt) -> list[ast.alias]:
+    return statement.names if isinstance(statement, (ast.Import, ast.ImportFrom)) else []

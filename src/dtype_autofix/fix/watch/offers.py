@@ -1,0 +1,92 @@
+"""The edits that would give an expression of the user's another dtype."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from dtype_autofix.core.events import dtype_name
+from dtype_autofix.edits import casts, references, refused_call
+from dtype_autofix.edits.arguments import Argument
+from dtype_autofix.edits.edit import Edit
+from dtype_autofix.edits.scope import Scope
+from dtype_autofix.fix.watch.flow import Offer
+from dtype_autofix.numerics import casting
+
+_OPERATORS = (ast.BinOp, ast.UnaryOp, ast.Compare)
+_CONSTANT = ("zeros", "ones", "empty", "eye", "zeros_like", "ones_like", "empty_like", "new_zeros", "new_ones")
+_CONVERTING = ("tensor", "as_tensor", "asarray", "full", "full_like", "new_tensor", "new_full", "to", "type")
+_CASTS = ("double", "float", "int", "short", "long", "byte")
+
+
+def _plain_targets(dtype: torch.dtype) -> list[torch.dtype]:
+    if dtype in casting.IDS:
+        return [each for each in (torch.int64, torch.float32, torch.bool) if each is not dtype]
+    return [torch.float32] if dtype in (torch.float64, torch.bool, *casting.HALVES) else []
+
+
+def _halves_for(dtype: torch.dtype) -> tuple[torch.dtype, ...]:
+    return casting.HALVES if dtype in (torch.float32, torch.float64) else ()
+
+
+def is_the_expression_of(scope: Scope, function: str) -> bool:
+    """Python's own functions call torch too, as `sum` and `map` do, and their result may be no tensor."""
+    node = scope.node
+    if isinstance(node, ast.Call):
+        name = getattr(scope.value_of(node.func), "__name__", None) or getattr(node.func, "attr", "?")
+        return function.endswith(name)
+    if isinstance(node, ast.Subscript):
+        return function == "__getitem__" and isinstance(node.ctx, ast.Load)
+    return isinstance(node, _OPERATORS)
+
+
+def for_a_result(scope: Scope, function: str, dtype: torch.dtype) -> Iterator[Offer]:
+    if isinstance(getattr(scope.node, "parent", None), ast.Expr):
+        return
+    for target in _plain_targets(dtype):
+        if edit := _changed(scope, function, dtype, target, "") or scope.edit(scope.node, casts.plain(target)):
+            yield Offer(target, edit)
+    for half in _halves_for(dtype):
+        for name, model in references.models_in_reach(scope):
+            if reference := references.through(name, model, half):
+                changed = _changed(scope, function, dtype, half, reference)
+                if edit := changed or scope.edit(scope.node, casts.RELATIVE, reference):
+                    yield Offer(half, edit, type(model).__name__)
+
+
+def _changed(scope: Scope, function: str, dtype: torch.dtype, target: torch.dtype, reference: str) -> Edit | None:
+    """Where the expression names its dtype, that name is changed, if the numbers are those of a cast afterwards."""
+    call = scope.node
+    is_narrowed = casting.loses_precision(dtype, target)
+    is_the_same = is_narrowed or (dtype in casting.IDS and target is torch.int64)
+    if function in _CONSTANT or (function in _CONVERTING and is_the_same):
+        for node in (*call.args, *(keyword.value for keyword in call.keywords)):
+            if (
+                isinstance(node, ast.Attribute)
+                and scope.value_of(node) is dtype
+                and scope.value_of(node.value) is torch
+            ):
+                name = "long" if target is torch.int64 else dtype_name(target)
+                return scope.edit(node, reference or f"{scope.text_of(node.value)}.{name}")
+    if function in _CASTS and is_the_same and isinstance(call.func, ast.Attribute):
+        return _renamed(scope, f"to({reference})" if reference else casts.plain(target).removeprefix("{}."))
+    return None
+
+
+def _renamed(scope: Scope, method: str) -> Edit | None:
+    whole, old = scope.edit(scope.node, "{}"), f"{scope.node.func.attr}()"
+    if not (whole and whole.old.endswith(old)):
+        return None
+    return whole._replace(start=(whole.end[0], whole.end[1] - len(old)), old=old, before=method, replaces=True)
+
+
+def for_an_argument(scope: Scope, argument: Argument, layer: Any = None, halves: Any = ()) -> Iterator[Offer]:
+    """Into a half dtype, there is one only where the layer that is called has it, or `halves` has."""
+    dtype = argument.value.dtype
+    halves = {*halves, *(weight.dtype for weight in (layer.parameters() if layer is not None else ()))}
+    for target in (*_plain_targets(dtype), *(half for half in _halves_for(dtype) if half in halves)):
+        if edit := refused_call.of_an_argument(scope, argument, casts.plain(target), target):
+            yield Offer(target, edit)

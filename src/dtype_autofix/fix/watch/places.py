@@ -1,0 +1,52 @@
+"""Where a call is made: the user's instruction, and the library's if one is between."""
+
+from __future__ import annotations
+
+import os
+from collections import Counter
+from types import FrameType
+from typing import Any, NamedTuple
+
+from dtype_autofix.source import stack, statements
+
+
+class Place(NamedTuple):
+    """It does not name a column, so an edit leaves it as it was."""
+
+    file: str
+    line: int
+    function: str
+    library: str
+    """Empty where the user's own expression made the call."""
+    number: int
+    """Which of the line's calls of that function it is."""
+
+
+_places: dict[tuple[Any, ...], Place] = {}
+_numbers: Counter[tuple[Any, ...]] = Counter()
+_kinds: dict[int, tuple[bool, bool, Any]] = {}
+
+
+def here(function: str) -> tuple[Place, FrameType]:
+    """With the user's frame, which must not be kept."""
+    user = caller = None
+    for frame in stack.frames():
+        is_users, is_thin = (_kinds.get(id(frame.f_code)) or _kind_of(frame))[:2]
+        caller = caller or (None if is_thin and not is_users else frame)
+        if is_users:
+            user = frame
+            break
+    user = user or stack.users_frame()
+    caller = caller or user
+    if (key := (id(user.f_code), user.f_lasti, id(caller.f_code), caller.f_lasti, function)) not in _places:
+        is_direct = caller is user and stack.is_users(user)
+        library = "" if is_direct else f"{stack.module_name(caller)}:{caller.f_lineno}"
+        line = os.path.abspath(user.f_code.co_filename), user.f_lineno, function, library
+        _numbers[line] += 1
+        _places[key] = Place(*line, _numbers[line])
+    return _places[key], user
+
+
+def _kind_of(frame: FrameType) -> tuple[bool, bool, Any]:
+    """This table also keeps each code object alive, so that its id is not used again."""
+    return _kinds.setdefault(id(frame.f_code), (stack.is_users(frame), statements.is_thin(frame), frame.f_code))
