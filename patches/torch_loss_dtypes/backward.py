@@ -79,16 +79,18 @@ def _give_a_gradient(call: Call) -> Plan | None:
         _explain_in_backward(call, str(reason))
         return None
     dtype = torch.promote_types(torch.promote_types(input.dtype, target.dtype), torch.float32)
-    in_one_dtype = call.replace(input=input.to(dtype), target=target.to(dtype))
-    mended = in_one_dtype.run().to(loss.dtype, copy=True)
+    mended = call.replace(input=input.to(dtype), target=target.to(dtype)).run().to(loss.dtype, copy=True)
     mended.detach().copy_(loss.detach())
     name, odd = ("input", input) if target.dtype is dtype else ("target", target)
     repair = Repair(f"a loss's {name}", odd.dtype, dtype, casting.rounds_integers(odd, dtype))
     if call.tracer in ("graph", "jit") and dynamo.backend() is None:
         # The graph will be run without this package's hook.
         return Plan([repair], finish=lambda _: mended)
+    # By hand, a float64 target takes the prediction's dtype, as it does where the forward is refused.
+    real = torch.promote_types(input.dtype, torch.float32)
+    by_hand = call.replace(input=input.detach().to(real), target=target.detach().to(real))
     # Not a hook on the tensor, of which torch.save would warn.
-    mended.grad_fn.register_prehook(announce_later(PATCH.id, repair, call, in_one_dtype))
+    mended.grad_fn.register_prehook(announce_later(PATCH.id, repair, call, by_hand))
     return Plan(finish=lambda _: mended)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 from collections import Counter
 from types import FrameType
@@ -22,6 +23,7 @@ class Place(NamedTuple):
     """Which of the line's calls of that function it is."""
 
 
+_REPAIRING = ("dtype_autofix.patches", "dtype_autofix.numerics", "dtype_autofix.edits")
 _places: dict[tuple[Any, ...], Place] = {}
 _numbers: Counter[tuple[Any, ...]] = Counter()
 _kinds: dict[int, tuple[bool, bool, Any]] = {}
@@ -45,6 +47,12 @@ def here(function: str) -> tuple[Place, FrameType]:
         _numbers[line] += 1
         _places[key] = Place(*line, _numbers[line])
     return _places[key], user
+
+
+def is_in_a_repair() -> bool:
+    """A patch that wraps a function in Python runs outside the mode's call, so the mode is shown what it reads."""
+    frames = itertools.takewhile(lambda frame: (_kinds.get(id(frame.f_code)) or _kind_of(frame))[1], stack.frames())
+    return any(stack.module_name(frame).startswith(_REPAIRING) for frame in frames)
 
 
 def _kind_of(frame: FrameType) -> tuple[bool, bool, Any]:

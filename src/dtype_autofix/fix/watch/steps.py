@@ -94,7 +94,8 @@ class Step:
             if is_stray and (key := (self.place, value, tensor.dtype)) not in _tried:
                 _tried.add(key)
                 got = trials.result_of(self.call, self.strays, cures[value])
-                if not trials.agree(outputs, got, tensor.dtype, cures[value]):
+                wanted = [each.to(tensor.dtype) if each.is_floating_point() else each for each in outputs]
+                if not trials.agree(wanted, got, tensor.dtype, cures[value]):
                     value.rule_out(value.targets)
 
     def _judge_read(self) -> None:
