@@ -68,7 +68,7 @@ for _name, (_python, _) in OLD_STACKS.items():
     def old_stack(session, name=_name):
         """The patches, on libraries of that year."""
         install_stack(session, name)
-        run_tests(session, "tests/patches")
+        run_tests(session, "tests/patches", *(["tests/fix/test_edits.py"] if name == "2023" else []))
         if name == "2024":  # Before that, the CPU has too few half-precision kernels for them.
             run_opt_in_tests(session)
 
@@ -134,6 +134,13 @@ def training(session):
 def benchmark(session):
     install_stack(session, "current")
     session.run("python", "tools/benchmark.py", *session.posargs)
+
+
+@nox.session
+def fixes(session):
+    """Run `fix --write` on every patch's reproducer."""
+    install_stack(session, "current")
+    session.run("python", "tools/fixes.py", *session.posargs)
 
 
 @nox.session(name="diagnose-cost")

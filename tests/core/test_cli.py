@@ -201,3 +201,8 @@ def test_every_folder_keeps_the_contract(advice):
 
 def test_the_readme_quotes_the_pth_line():
     assert (ROOT / "src/dtype_autofix.pth").read_text() in (ROOT / "README.md").read_text()
+
+
+def test_a_name_that_is_nothing_like_an_id_gets_no_suggestion():
+    done = run("-m", "dtype_autofix", "verify", "nope")
+    assert done.returncode == 2 and "Did you mean" not in done.stderr and "dtype-autofix list" in done.stderr

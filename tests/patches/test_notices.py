@@ -24,13 +24,14 @@ def test_an_argument_of_the_model(notices):
     model, prompt = toy_llama().bfloat16(), torch.ones(1, 2, 32)
     model(inputs_embeds=prompt, use_cache=False)
     assert "repaired the input of model.layers.0.self_attn.q_proj, float32 -> bfloat16" in notices[0]
-    assert fix_in(notices[:1]) == "pass inputs_embeds=prompt.to(torch.bfloat16)."
+    assert fix_in(notices[:1]).startswith("write `model(inputs_embeds=prompt.to(model.dtype), use_cache=False)` in")
 
 
 def test_a_layer_that_is_called_by_itself(notices):
     head = nn.Linear(2, 2)
     head(HALVES)
-    assert "the input of head," in notices[0] and fix_in(notices) == "pass HALVES.to(torch.float32) as input."
+    assert "the input of head," in notices[0]
+    assert fix_in(notices) == "write `head(HALVES.float())` in place of `head(HALVES)`."
 
 
 def test_an_argument_that_other_layers_need_is_not_blamed(notices):
@@ -46,13 +47,15 @@ def test_an_argument_that_merely_has_the_dtype_is_not_blamed(notices):
             return F.linear(timestep.float() * FLOATS, self.weight)
 
     Timed(2, 2).bfloat16()(torch.tensor([999.0]))
-    assert fix_in(notices) == "write F.linear((timestep.float() * FLOATS).to(torch.bfloat16), self.weight)."
+    assert fix_in(notices).startswith(
+        "write `F.linear((timestep.float() * FLOATS).to(self.weight.dtype), self.weight)`"
+    )
 
 
 def test_the_weights_of_a_loss(notices):
     criterion = nn.CrossEntropyLoss(torch.ones(2).double())
     criterion(FLOATS, IDS)
-    assert fix_in(notices) == "pass weight=weight.to(torch.float32) to CrossEntropyLoss."
+    assert fix_in(notices).startswith("write `criterion.float()(FLOATS, IDS)`")
 
 
 def write():
@@ -60,27 +63,25 @@ def write():
     target[IDS] = HALVES
 
 
-STATEMENTS = {
-    "write HALVES.to(torch.float32) @ FLOATS.": lambda: HALVES @ FLOATS,
-    "write FLOATS.mm((HALVES + 1).to(torch.float32)).": lambda: FLOATS.mm(HALVES + 1),
-    "write HALVES.float().numpy().": lambda: HALVES.numpy(),
-    "write F.cross_entropy(FLOATS, IDS.int().long()).": lambda: F.cross_entropy(FLOATS, IDS.int()),
-    "pass weight=HALVES[0].to(torch.float32).": lambda: F.nll_loss(FLOATS, IDS, weight=HALVES[0]),
-    "write torch.linalg.det(HALVES.to(torch.float32)).": lambda: torch.linalg.det(HALVES),
-    "write target[IDS] = HALVES.to(torch.float32).": write,
-}
+def test_a_write_by_index(notices):
+    write()
+    assert fix_in(notices) == "write `target[IDS] = HALVES.float()` in place of `target[IDS] = HALVES`."
 
 
-@pytest.mark.parametrize("fix", STATEMENTS)
-def test_a_statement_is_rewritten(fix, notices):
-    STATEMENTS[fix]()
-    assert fix_in(notices) == fix
+def test_each_edit_on_one_line_gets_a_notice_that_is_unique_there(notices):
+    head = nn.Linear(2, 2)
+    head(HALVES) + head(HALVES) * 2
+    assert [notice.partition("in place of ")[2] for notice in notices] == ["`head(HALVES) +`.", "`head(HALVES) *`."]
 
 
-def test_a_mask_of_ones_is_not_cast_to_a_float(notices):
-    mask = torch.ones(2, 2).long()
-    F.scaled_dot_product_attention(FLOATS, FLOATS, FLOATS, attn_mask=mask)
-    assert fix_in(notices) == "pass attn_mask=mask.bool()."
+def test_labels_that_have_wrapped_around_get_words(notices):
+    F.cross_entropy(FLOATS[None], torch.tensor([[0, -100]]).byte())
+    assert "`" not in fix_in(notices)
+
+
+def test_a_missing_kernel_inside_a_model_gets_words(notices):
+    nn.Sequential(nn.AvgPool3d(1))(HALVES[None, None])
+    assert fix_in(notices).startswith("pass its operands as x.float().")
 
 
 @pytest.fixture
@@ -121,7 +122,7 @@ def test_a_notebook_in_a_real_kernel(tmp_path, short_folder, monkeypatch):
         client.stop_channels()
     finally:
         manager.shutdown_kernel(now=True)
-    assert "at Cell In[2], line 2: repaired" in "".join(said) and "x.to(torch.float32)" in "".join(said)
+    assert "at Cell In[2], line 2: repaired" in "".join(said) and "(x.float())`" in "".join(said)
     assert "explain torch_mask_arithmetic" in "".join(said)
 
 

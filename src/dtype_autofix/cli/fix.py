@@ -79,13 +79,13 @@ def _summarize(last: Run, sources: Sources, mended: Collection[Name]) -> int:
     # One line serves a patch at one of the user's lines, as a notice does.
     left = {(*name[:2], name[5]): fault.text for name, fault in reversed(last.faults.items()) if name not in mended}
     for notice in reversed(left.values()):
-        _say(f"has no edit for what is still repaired at run time: {notice}")
+        _say(f"leaves this to be repaired at run time: {notice}")
     for warning in dict.fromkeys(record["text"] for record in last.by_kind["warning"]):
         _say(f"has no edit for the warning of {warning}")
     if last.was_interrupted:
         _say("was interrupted, so it has seen only a part of the program, and has changed no file.")
     elif last.error:
-        _say(f"saw the run end in an error, so the code after that has not been seen: {last.error}")
+        _say(f"saw an error end the run, or one of its threads, and has not seen the code after it: {last.error}")
     elif not last.by_kind["watched"]:
         _say(_NOTHING_WATCHED)
         return 0

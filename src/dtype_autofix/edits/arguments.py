@@ -23,14 +23,18 @@ class Argument(NamedTuple):
     item: str = ""
 
 
+def given_to(callee: FrameType) -> tuple[list[Any], dict[str, Any], list[str]]:
+    """Its positional arguments, all that can have come by keyword, and the names of the first."""
+    variables, own = stack.variables_of(callee), inspect.getargs(callee.f_code)
+    names = own.args[: callee.f_code.co_argcount]
+    more, keywords = variables.get(own.varargs or ""), variables.get(own.varkw or "")
+    args = [*map(variables.get, names), *(more if isinstance(more, (list, tuple)) else ())]
+    return args, {**{name: variables.get(name) for name in own.args}, **(lookups.items_of(keywords) or {})}, names
+
+
 def of_the_callee(scope: Scope, callee: FrameType) -> list[Argument]:
     """`callee` is the frame beneath the user's."""
-    variables, code = stack.variables_of(callee), callee.f_code
-    own = inspect.getargs(code)
-    names = own.args[: code.co_argcount]
-    args = [*(variables.get(name) for name in names), *variables.get(own.varargs or "", ())]
-    kwargs = {**{name: variables.get(name) for name in own.args}, **variables.get(own.varkw or "", {})}
-    return of_a_call(scope, code.co_name, args, kwargs, names)
+    return of_a_call(scope, callee.f_code.co_name, *given_to(callee))
 
 
 def of_a_call(
@@ -39,6 +43,8 @@ def of_a_call(
     node, name = scope.node, function.rpartition(".")[2]
     if isinstance(node, ast.BinOp) and ("matmul" in name or name == "__rsub__"):
         return list(map(Argument, (node.right, node.left) if name.startswith("__r") else (node.left, node.right), args))
+    if isinstance(node, ast.AugAssign) and "matmul" in name:  # Its left side is no expression.
+        return [Argument(node.value, args[1])]
     if isinstance(node, ast.Assign):
         return [Argument(node.value, args[2])] if name == "__setitem__" and len(node.targets) == 1 else []
     if not isinstance(node, ast.Call):
@@ -53,7 +59,7 @@ def is_a_call_of(scope: Scope, name: str, args: Sequence[Any]) -> bool:
         return False
     function = scope.value_of(scope.node.func)
     if name.endswith(("_call_impl", "__call__")):
-        is_built_in = function is lookups.UNKNOWN and isinstance(scope.node.func, ast.Name)  # Such as `list`.
+        is_built_in = isinstance(scope.node.func, ast.Name) and scope.node.func.id not in scope.variables  # `list`
         return bool(args) and (function is args[0] or (function is lookups.UNKNOWN and not is_built_in))
     written = getattr(scope.node.func, "attr", None) or getattr(scope.node.func, "id", "?")
     if inspect.isfunction(function):
@@ -96,6 +102,8 @@ def _is_a_namespace(value: Any) -> bool:
 
 
 def _parameters_of(layer: Any) -> list[str]:
+    if not inspect.ismethod(layer.forward):  # TorchScript's has no signature.
+        return []
     parameters = inspect.signature(layer.forward).parameters.values()
     return [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
 

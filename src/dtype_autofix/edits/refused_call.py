@@ -48,8 +48,7 @@ def find(changed: list[Cast], always_relative: bool = False) -> Correction | Non
 
 def _layer_called_by(callee: FrameType) -> Any:
     """Also one whose method is called, such as `generate`."""
-    variables = stack.variables_of(callee)
-    first = variables.get("self", next(iter(variables.get("args", ())), None))
+    first = next(iter(arguments.given_to(callee)[0]), None)
     return first if is_layer(first) else None
 
 

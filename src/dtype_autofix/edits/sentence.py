@@ -8,13 +8,12 @@ from collections.abc import Iterator
 
 from dtype_autofix.core.callsites import CallSite, site_at
 from dtype_autofix.edits import syntax
-from dtype_autofix.edits.edit import Edit, Point, Splice, splices_of
+from dtype_autofix.edits.edit import Edit, Splice, splices_of
 from dtype_autofix.edits.refused_call import Correction
 
 _LONGEST_QUOTE = 80
 _NEXT_WORD, _LAST_WORD = re.compile(r"\s*(?:\w+|[^#\s])"), re.compile(r"(?:\w+|.)\s*$")
 _sentences: dict[tuple[Edit, ...], list[tuple[str, CallSite]]] = {}
-_quoted_calls: set[tuple[str, Point, Point]] = set()
 
 
 def of(correction: Correction, site: CallSite) -> str:
@@ -35,12 +34,13 @@ def _phrases(correction: Correction) -> Iterator[tuple[str, CallSite]]:
 
 
 def _window(correction: Correction, number: int) -> tuple[int, int]:
-    """A call is quoted whole, but only once: after one edit has been pasted, that text is no longer there."""
+    """A call is quoted whole, unless an earlier edit lies in it: once that has been pasted, the text is gone."""
     scope = correction.scope
     line, (start, end) = scope.lines[number - 1], syntax.span_of(scope.node, scope.lines)
     spans = [(edit.start, edit.end) for edit in correction.edits]
-    if start[0] == end[0] and end[1] - start[1] <= _LONGEST_QUOTE and (scope.file, start, end) not in _quoted_calls:
-        _quoted_calls.add((scope.file, start, end))
+    earlier = [edit for edits in _sentences for edit in edits if edit.file == scope.file]
+    is_intact = not any(start <= edit.start and edit.end <= end for edit in earlier)
+    if is_intact and start[0] == end[0] and end[1] - start[1] <= _LONGEST_QUOTE:
         spans.append((start, end))
     keywords = [each.node.parent for each in correction.blamed if isinstance(each.node.parent, ast.keyword)]
     spans += [span for each in keywords if (span := syntax.span_of(each, scope.lines))[0][0] == span[1][0]]

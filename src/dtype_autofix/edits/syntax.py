@@ -25,6 +25,8 @@ def edit_of(file: str, lines: Sequence[str], node: Any, template: str) -> Edit |
     start, end = span_of(node, lines)
     if not _is_the_text_of(node, text := text_between(lines, start, end)):
         return None
+    if _is_printed_as_text(node, lines):
+        return None
     before, keeps, after = template.partition("{}")
     if keeps and after[:1] in (".", "[") and not isinstance(node, _TAKE_A_METHOD):
         wider = (start[0], start[1] - 1), (end[0], end[1] + 1)
@@ -41,3 +43,13 @@ def _is_the_text_of(node: Any, text: str) -> bool:
         return ast.unparse(ast.parse(f"({text}\n)", mode="eval").body) == ast.unparse(node)
     except SyntaxError:
         return False
+
+
+def _is_printed_as_text(node: Any, lines: Sequence[str]) -> bool:
+    """As in f"{loss=}"."""
+    while parent := getattr(node, "parent", None):
+        if isinstance(parent, ast.FormattedValue) and node is parent.value:
+            line, column = span_of(node, lines)[1]
+            return lines[line - 1][column:].lstrip(" )").startswith("=")
+        node = parent
+    return False

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import enum
-import json
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from dtype_autofix.edits.edit import Edit
 from dtype_autofix.fix.origins import Origins
-from dtype_autofix.fix.runs import Fault, Name, Run
+from dtype_autofix.fix.runs import Fault, Name, Run, expression_and_dtype_of
 
 _HALVES = ("torch.float16", "torch.bfloat16")
 
@@ -61,7 +60,7 @@ def _moved(
     for group in _groups(origins, faults):
         odd = {value for fault in group.values() for value in fault.values}
         # In half precision an earlier cast changes the rounding, so it has to save something.
-        is_rough = dtype in _HALVES or any(json.loads(value or "")[-1] in _HALVES for value in odd)
+        is_rough = dtype in _HALVES or any(expression_and_dtype_of(value)[1] in _HALVES for value in filter(None, odd))
         stops = _stops(run, origins, odd, is_rough)
         if not _is_better_at_the_calls(run, group, at_calls, origins.earliest(odd, stops), is_rough):
             for name, fault in group.items():
@@ -83,9 +82,10 @@ def _groups(origins: Origins, faults: dict[Name, Fault]) -> list[dict[Name, Faul
     return [group for _, group in groups]
 
 
-def _cost(run: Run, values: set[str]) -> tuple[int, int]:
-    """The number of edits, and how often they run."""
-    return len(values), sum(run.values[value].count for value in values)
+def _cost(run: Run, values: set[str]) -> tuple[float, int]:
+    """The number of edits, and how often they run. One in a generic helper loses a tie."""
+    is_generic = any(run.values[value].is_generic for value in values)
+    return len(values) + is_generic / 2, sum(run.values[value].count for value in values)
 
 
 def _stops(run: Run, origins: Origins, odd: set[str | None], is_rough: bool) -> set[str]:
@@ -107,7 +107,7 @@ def _is_better_at_the_calls(
         return False
     counts = {edit: fault.count for name, fault in group.items() for edit in at_calls[name].edits}
     cost, moved = (len(counts), sum(counts.values())), _cost(run, values)
-    if run.status:  # What the rest of the program does with the value is not known.
+    if run.error:  # What the rest of the program does with the value is not known.
         return cost[0] <= moved[0]
     return cost <= moved if is_rough else cost[0] < moved[0]
 

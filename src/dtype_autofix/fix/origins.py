@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable
 
 from dtype_autofix.edits.edit import Edit
-from dtype_autofix.fix.runs import Value
+from dtype_autofix.fix.runs import Value, expression_and_dtype_of
 
 
 class Origins:
@@ -16,11 +17,16 @@ class Origins:
     ) -> None:
         self._values = values
         needed = self.ancestors_of(name for name, value in values.items() if dtype in value.ruled_out)
+        # A cast of an expression that also makes a third dtype would change that one too.
+        kinds = list(map(expression_and_dtype_of, values))
+        odd_dtypes = Counter(expression for expression, own in kinds if own != dtype)
+        shared = {name for name, (expression, _) in zip(values, kinds) if odd_dtypes[expression] > 1}
         self.edits = {
             name: edit
             for name, value in values.items()
+            if name not in needed and name not in shared
             for offered, edit, model in reversed(value.offers)
-            if name not in needed and offered == dtype and model in ("", *models) and can_edit(edit)
+            if offered == dtype and model in ("", *models) and can_edit(edit)
         }
         # A value is in reach if it has an edit, or all its parents are. Layers in a loop are their own ancestors.
         self._in_reach = set(values).difference(needed)

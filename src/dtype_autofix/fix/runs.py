@@ -41,6 +41,7 @@ class Value:
     offers: list[tuple[str, Edit, str]] = field(default_factory=list)
     """Each is a dtype, the edit that gives it, and the class of the model that the edit reads."""
     ruled_out: set[str] = field(default_factory=set)
+    is_generic: bool = False
     count: int = 1
 
 
@@ -54,7 +55,8 @@ class Run:
                 self.by_kind[record["kind"]].append(record)
         self.values, self.faults = self._read_values(), self._read_faults()
         # Once a rank has failed, the others and their launcher fail too.
-        errors = sorted(self.by_kind["error"], key=lambda record: record["time"]) if status else []
+        errors = [record for record in self.by_kind["error"] if status or record["is_of_a_thread"]]
+        errors.sort(key=lambda record: record["time"])
         self.error = errors[0]["text"] if errors else f"exit status {status}" if status else ""
         self.error_places = {tuple(place) for record in errors[:1] for place in record["places"]}
 
@@ -64,6 +66,7 @@ class Run:
             values[record["value"]].parents.add(record["parent"])
         for record in self.by_kind["offer"]:
             values[record["value"]].offers.append((record["dtype"], _edit(record["edit"]), record["model"]))
+            values[record["value"]].is_generic |= record["is_generic"]
         for record in self.by_kind["ruled out"]:
             values[record["value"]].ruled_out.add(record["dtype"])
         for record in self.by_kind["count"]:
@@ -114,3 +117,9 @@ def place_of(name: Name) -> Name:
 def _edit(fields: list[Any]) -> Edit:
     file, start, end, *rest = fields
     return Edit(file, (start[0], start[1]), (end[0], end[1]), *rest)
+
+
+def expression_and_dtype_of(value: str) -> tuple[str, str]:
+    """A value's name ends in its dtype."""
+    *expression, dtype = json.loads(value)
+    return json.dumps(expression), dtype

@@ -34,7 +34,7 @@ class Comparison:
         self._early = self._moved | {name for name in choices if before.faults[name].is_early}
 
     def objection(self) -> Objection | None:
-        checks = self._new_error, self._faults_in_place, self._new_faults, self._other_numbers
+        checks = self._new_error, self._lines_not_run, self._faults_in_place, self._new_faults, self._other_numbers
         return next((objection for check in checks if (objection := check()).faults), None)
 
     def _new_error(self) -> Objection:
@@ -43,6 +43,12 @@ class Comparison:
         on_its_way = {name for name in self._choices if name[:2] in lines}
         blamed = self._moved or on_its_way or self._early or set(self._choices)
         return Objection(blamed if new and new != old else set(), f"brought a new error, {self._after.error}")
+
+    def _lines_not_run(self) -> Objection:
+        """A second run may find its input used up, or resume from the first one's checkpoint."""
+        old = {(each["file"], each["line"]) for each in self._before.by_kind["line"]}
+        new = {(each["file"], self._renumber(each["file"], each["line"])) for each in self._after.by_kind["line"]}
+        return Objection({name for name in self._choices if name[:2] in old - new}, "this run did not reach")
 
     def _faults_in_place(self) -> Objection:
         helpful = {edit for name, each in self._choices.items() if name not in self._left for edit in each.edits}

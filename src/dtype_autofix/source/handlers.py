@@ -52,6 +52,17 @@ def _expects(caller: Statement, error: Exception) -> bool:
     return False
 
 
+def a_test_wants_the_error() -> bool:
+    """Whether any of the user's running statements is under `pytest.raises` or the like."""
+    for statement in (Statement.of(frame) for frame in stack.frames() if stack.is_users(frame)):
+        tree = expressions.tree_of(statement)
+        blocks = [each for each in _enclosing(tree, statement.f_lineno) if isinstance(each, ast.With)] if tree else []
+        contexts = (getattr(item.context_expr, "func", item.context_expr) for block in blocks for item in block.items)
+        if any("raises" in ast.unparse(context).lower() for context in contexts):
+            return True
+    return _is_called_by_an_assertion()
+
+
 def _is_called_by_an_assertion() -> bool:
     """As in assertRaises(RuntimeError, torch.mm, a, b)."""
     names = (each.f_code.co_name.lower() for each in stack.frames() if stack.module_name(each) in _ASSERTING_MODULES)

@@ -103,7 +103,8 @@ def variables_of(frame: FrameType) -> dict[str, Any]:
     code = frame.f_code
     if sys.version_info >= (3, 13) or not code.co_flags & inspect.CO_OPTIMIZED:
         return dict(frame.f_locals)
-    if not _USE_THE_SNAPSHOT.isdisjoint(code.co_names):  # The function may hold it, and would see it change.
+    # The function may hold the snapshot, and would see it change. pytest's own use of it, in an assert, is brief.
+    if not _USE_THE_SNAPSHOT.isdisjoint(code.co_names) and "@py_builtins" not in code.co_names:
         return {}
     variables = dict(snapshot := frame.f_locals)
     if frame.f_trace is None:  # A debugger writes the snapshot back into the variables.

@@ -23,6 +23,8 @@ class Offer(NamedTuple):
     edit: Edit
     model: str = ""
     """The class of the model that the edit reads the dtype from, which has to be the one that has the fault."""
+    is_generic: bool = False
+    """Whether it is in a helper that gives back its argument's dtype, and so may have other callers."""
 
 
 class Value:
@@ -77,7 +79,7 @@ def made(
         for offer in offers():
             value.targets.add(offer.dtype)
             edit = offer.edit._replace(file=os.path.abspath(offer.edit.file))
-            records.write("offer", value=value.name, dtype=offer.dtype, edit=edit, model=offer.model)
+            records.write("offer", value=value.name, **offer._replace(edit=edit)._asdict())
     for parent in parents or [None]:
         if parent:
             value.targets |= parent.open_targets()

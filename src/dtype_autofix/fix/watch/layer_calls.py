@@ -10,7 +10,7 @@ from torch import Tensor
 
 from dtype_autofix.edits import arguments
 from dtype_autofix.edits.scope import Scope
-from dtype_autofix.fix.watch import flow, offers, places, steps, trials
+from dtype_autofix.fix.watch import flow, offers, places, steps
 from dtype_autofix.fix.watch.flow import Offer, Value
 from dtype_autofix.intercept.calls import Call, Plan
 
@@ -19,7 +19,7 @@ _NAME = "__call__"
 
 def follow(call: Call) -> Plan | None:
     place, _ = places.here(_NAME)
-    if place.library or steps.current() or trials.is_running():
+    if place.library or not steps.may_begin():
         return None
     earlier: dict[int, tuple[Tensor, Value | None, Value]] = {}
     with torch._C.DisableTorchFunction():

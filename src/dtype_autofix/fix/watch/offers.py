@@ -48,13 +48,23 @@ def for_a_result(scope: Scope, function: str, dtype: torch.dtype) -> Iterator[Of
         return
     for target in _plain_targets(dtype):
         if edit := _changed(scope, function, dtype, target, "") or scope.edit(scope.node, casts.plain(target)):
-            yield Offer(target, edit)
+            yield Offer(target, edit, is_generic=_converts_a_parameter(scope.node))
     for half in _halves_for(dtype):
         for name, model in references.models_in_reach(scope):
             if reference := references.through(name, model, half):
                 changed = _changed(scope, function, dtype, half, reference)
                 if edit := changed or scope.edit(scope.node, casts.RELATIVE, reference):
                     yield Offer(half, edit, type(model).__name__)
+
+
+def _converts_a_parameter(node: Any) -> bool:
+    """As in `def to_tensor(array): return torch.from_numpy(array)`."""
+    function = node
+    while function is not None and not isinstance(function, (ast.FunctionDef, ast.Lambda)):
+        function = getattr(function, "parent", None)
+    statements = [] if function is None else function.body if isinstance(function.body, list) else [function.body]
+    parameters = {each.arg for each in function.args.args} if 0 < len(statements) <= 2 else set()
+    return any(getattr(each, "id", None) in parameters for each in getattr(node, "args", ()))
 
 
 def _changed(scope: Scope, function: str, dtype: torch.dtype, target: torch.dtype, reference: str) -> Edit | None:

@@ -19,7 +19,7 @@ from dtype_autofix.fix.watch.flow import Offer
 from dtype_autofix.fix.watch.steps import Step
 from dtype_autofix.intercept.guard import DeliberateError
 from dtype_autofix.numerics import casting
-from dtype_autofix.source import layers, stack
+from dtype_autofix.source import handlers, layers, stack
 
 _names: dict[Fault, set[str]] = {}
 """A repair counts once it is announced. That of a loss may wait for a backward which never comes."""
@@ -59,7 +59,7 @@ def on_announcement(fault: Fault) -> None:
 
 def _record_edits(name: str, repair: Repair, changed: list[Cast]) -> Any:
     """The result is the dtype that a plain cast of the operands would give them, if that is all that they need."""
-    if not changed or not wording.can_be_written(repair):
+    if not changed or not wording.can_be_written(repair) or handlers.a_test_wants_the_error():
         return None
     for is_relative in False, True:
         if correction := refused_call.find(changed, is_relative):

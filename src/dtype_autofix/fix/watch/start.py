@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from dtype_autofix.context import dynamo, tracers
+from dtype_autofix.context import dynamo
 from dtype_autofix.core import events
-from dtype_autofix.fix.watch import layer_calls, places, records, repairs, steps, trials
+from dtype_autofix.fix.watch import layer_calls, places, records, repairs, steps
 from dtype_autofix.intercept import faults, targets
 from dtype_autofix.intercept.calls import BEFORE, Call, Plan
 from dtype_autofix.intercept.guard import FAILED, guarded
@@ -35,7 +35,7 @@ class Watcher(TorchFunctionMode):
         name = getattr(func, "__name__", "")
         if name == "__get__":
             name = getattr(func.__self__, "__name__", "")
-            if name == "dtype" and not (steps.current() or places.is_in_a_repair()):
+            if name == "dtype" and steps.may_begin() and not places.is_in_a_repair():
                 guarded("fix", steps.read_dtype, args[0])
             if name not in _VIEWS:
                 return call.run()
@@ -43,8 +43,7 @@ class Watcher(TorchFunctionMode):
 
 
 def _follow(call: Call, name: str) -> Any:
-    is_our_own = steps.current() or trials.is_running() or places.is_in_a_repair()
-    if is_our_own or tracers.tracer_of(list(call.args)) in ("graph", "jit"):
+    if not steps.may_begin() or places.is_in_a_repair():
         return call.run()
     with torch._C.DisableTorchFunction():
         step = guarded("fix", steps.Step, call, name)

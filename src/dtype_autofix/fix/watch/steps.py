@@ -15,20 +15,25 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from dtype_autofix.core.tensors import base_of, tensors_in
 from dtype_autofix.edits.scope import Scope
-from dtype_autofix.fix.watch import digests, flow, offers, places, trials
+from dtype_autofix.fix.watch import digests, flow, offers, places, records, trials
 from dtype_autofix.fix.watch.flow import Offer, Value
 from dtype_autofix.intercept.calls import Call
 from dtype_autofix.numerics import casting, operands
 
 _SHARE_AN_ARRAY = ("from_numpy", "frombuffer", "as_tensor", "asarray")
 _thread = threading.local()
-_tried: set[tuple[places.Place, Value, torch.dtype]] = set()
+_dtype_reads: set[tuple[places.Place, Value]] = set()
 _arrays = WeakIdKeyDictionary()
 """A sample of each tensor whose memory is an array's."""
 
 
 def current() -> Step | None:
     return getattr(_thread, "step", None)
+
+
+def may_begin() -> bool:
+    """Not inside another step or a trial, and not where a tracer or a dispatch mode would see our own calls."""
+    return not (current() or trials.is_running() or torch._C._len_torch_dispatch_stack() or torch._C._is_tracing())
 
 
 class Step:
@@ -43,6 +48,7 @@ class Step:
         """Odd operands that the repair left as they were, and widened the others to."""
         self._is_first = digests.is_first(self.place) and "empty" not in name
         if self._is_first:
+            records.write("line", file=self.place.file, line=self.place.line)
             digests.record(self.place, self.tensors, is_a_source=False)
         self._failures = list(self._try_casts())
 
@@ -60,11 +66,15 @@ class Step:
         wanted = functools.cache(functools.partial(trials.result_of, self.call))
         for tensor, value in self._followed():
             _rule_out_if_overwritten(base_of(tensor))
-            for target in value.open_targets():
-                if (self.place, value, target) not in _tried:
-                    _tried.add((self.place, value, target))
-                    # Widened earlier, a half-precision value would change what the model computes in.
-                    got = [] if tensor.dtype in casting.HALVES else trials.result_of(self.call, [tensor], target)
+            if tensor.requires_grad and tensor.is_leaf:  # A cast of it would have no `.grad`.
+                value.rule_out(value.targets)
+            targets = value.open_targets()
+            # Widened earlier, a half-precision value would change what the model computes in.
+            if tensor.dtype in casting.HALVES:
+                yield from ((value, target) for target in targets)
+            elif targets and trials.is_due((self.place, value), tensor):
+                for target in targets:
+                    got = trials.result_of(self.call, [tensor], target)
                     if not (got and trials.agree(wanted(), got, tensor.dtype, target)):
                         yield value, target
 
@@ -91,8 +101,7 @@ class Step:
         for tensor, value in self._followed():
             value.rule_out(value.targets - {cures.get(value)})
             is_stray = any(tensor is each for each in self.strays)
-            if is_stray and (key := (self.place, value, tensor.dtype)) not in _tried:
-                _tried.add(key)
+            if is_stray and value.open_targets() and trials.is_due((self.place, value), tensor):
                 got = trials.result_of(self.call, self.strays, cures[value])
                 wanted = [each.to(tensor.dtype) if each.is_floating_point() else each for each in outputs]
                 if not trials.agree(wanted, got, tensor.dtype, cures[value]):
@@ -158,8 +167,8 @@ def read_dtype(tensor: Tensor) -> None:
     """A cast to it follows an edit. Anything else that the user's code does with it may depend on what it is."""
     if value := flow.of(tensor):
         place, user = places.here("dtype")
-        if not place.library and (key := (place, value, tensor.dtype)) not in _tried:
-            _tried.add(key)
+        if not place.library and (place, value) not in _dtype_reads:
+            _dtype_reads.add((place, value))
             if not _is_only_passed_on(user):
                 value.rule_out(value.targets)
 

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import threading
 import warnings
-from collections.abc import Collection, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Collection, Hashable, Iterator
 from typing import Any
 
 import torch
@@ -14,7 +16,7 @@ from torch import Tensor
 from dtype_autofix.core.tensors import tensors_in
 from dtype_autofix.fix.watch import flow
 from dtype_autofix.intercept.calls import Call
-from dtype_autofix.numerics import casting, operands
+from dtype_autofix.numerics import casting, operands, values
 
 # A few times the rounding of one cast. float32's is wider, since standardizing a column amplifies it, and is fine.
 _TOLERANCES = {torch.float32: 1e-5, torch.float16: 4e-3, torch.bfloat16: 2e-2}
@@ -22,10 +24,26 @@ _FEWEST_ROWS = 8
 # Others, such as collectives and custom operators, may do more than compute their result.
 _PURE_MODULES = (None, "torch", "torch._tensor", "torch.functional", "torch.nn.functional", "torch.nn.init")
 _thread = threading.local()
+_calls: Counter[Hashable] = Counter()
+_tried: defaultdict[Hashable, set[tuple[str, int]]] = defaultdict(set)
 
 
 def is_running() -> bool:
     return getattr(_thread, "is_on_trial", False)
+
+
+def is_due(use: Hashable, tensor: Tensor) -> bool:
+    """A use is tried at its 1st, 4th and 16th call and so on, and whenever its operand is of a new size."""
+    _calls[use] += 1
+    largest = values.read(_largest_in(tensor.detach())) if tensor.numel() else 0
+    sizes = {("calls", (_calls[use].bit_length() + 1) // 2), ("largest", math.frexp(largest or 0)[1] // 4)}
+    is_new = not sizes <= _tried[use]
+    _tried[use] |= sizes
+    return is_new
+
+
+def _largest_in(tensor: Tensor) -> Tensor:
+    return (tensor if tensor.is_floating_point() else tensor.float()).abs().max()
 
 
 def is_in_place(call: Call) -> bool:

@@ -1,0 +1,133 @@
+"""What `fix` prints, returns and leaves behind."""
+
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+from projects import fix, summary_of
+
+from helpers import passes, run
+
+START = "import sys, time, numpy as np, torch\nhead = torch.nn.Linear(2, 1)\n"
+FAULT = "x = torch.from_numpy(np.random.default_rng().normal(size=(4, 2)))\nprint('RAN', head(x).sum().item())\n"
+
+
+def project(folder, code):
+    (path := folder / "train.py").write_text(START + code)
+    return path
+
+
+def test_the_diff_applies_and_then_nothing_is_left(tmp_path):
+    original = (path := project(tmp_path, FAULT)).read_text()
+    done = fix(tmp_path, write=False)
+    assert done.returncode == 1 and path.read_text() == original and "unproven" in summary_of(done)
+    subprocess.run(["git", "apply"], input=done.stdout, text=True, cwd=tmp_path, check=True)
+    assert "size=(4, 2))).float()" in (edited := path.read_text())
+    again = passes(fix(tmp_path))
+    assert again.stdout == "" and again.stderr.count("RAN") == 1 and path.read_text() == edited
+    assert os.listdir(tmp_path) == ["train.py"]
+
+
+def test_an_edit_that_changes_the_numbers_is_tried_at_the_call(tmp_path):
+    """Only the third call amplifies the cast, and no trial is made there."""
+    code = """
+for offset in 0, 0, 1e6:
+    x = torch.from_numpy(np.random.normal(size=(8, 2)) + 1e6)
+    centred = x - offset
+    print(head(centred).sum()) if offset else None
+"""
+    path = project(tmp_path, code)
+    assert "changed the numbers" in summary_of(passes(fix(tmp_path)))
+    assert path.read_text() == START + code.replace("head(centred)", "head(centred.float())")
+
+
+def test_an_edit_that_brings_an_error_is_tried_at_the_call(tmp_path):
+    path = project(tmp_path, FAULT + "wanted = x.dtype\nassert wanted is torch.float64\n")
+    assert "brought a new error, AssertionError" in summary_of(passes(fix(tmp_path)))
+    assert "head(x.float())" in path.read_text() and ")).float()" not in path.read_text()
+
+
+def test_what_stays_and_the_error_that_ended_the_run_are_named(tmp_path):
+    code = "torch.nn.Sequential(head, torch.nn.Linear(1, 1).bfloat16())(torch.ones(2))\nhead(torch.ones(3))\n"
+    path = project(tmp_path, FAULT + code)
+    done = fix(tmp_path)
+    assert done.returncode == 1 and path.read_text().count(".float()") == 1
+    assert "run time: torch_layer_input" in summary_of(done) and "shapes cannot be multiplied" in summary_of(done)
+
+
+def test_a_loss_that_is_refused_only_in_backward_is_no_fault_without_one(tmp_path):
+    project(tmp_path, "torch.nn.functional.huber_loss(head(torch.ones(2)), torch.ones(1).double())\n")
+    assert passes(fix(tmp_path, write=False)).stdout == ""
+
+
+@pytest.mark.parametrize(("run_number", "number"), [(1, signal.SIGINT), (2, signal.SIGTERM)])
+def test_an_interruption_leaves_the_source_as_it_was(run_number, number, tmp_path):
+    pause = f"print(file=open('runs', 'a'))\nif len(open('runs').read()) == {run_number}:\n"
+    original = (
+        path := project(tmp_path, FAULT + pause + "    print('WAITING', flush=True); time.sleep(60)\n")
+    ).read_text()
+    command = [sys.executable, "-m", "dtype_autofix", "fix", "--write", "--", sys.executable, "train.py"]
+    streams = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    # A shell starts a job in the background with Ctrl-C ignored.
+    restore = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # noqa: E731
+    with subprocess.Popen(command, cwd=tmp_path, preexec_fn=restore, **streams) as process:
+        next(line for line in process.stderr if line.startswith("WAITING"))
+        process.send_signal(number)
+        diff, said = process.communicate()
+    assert process.returncode == 1 and path.read_text() == original and "interrupted" in said
+    assert ("head(x.float())" in diff) == (run_number == 1)
+
+
+def test_pytest_as_the_command(tmp_path):
+    tests = """import pytest
+def test_it():
+    half = torch.nn.Linear(2, 1).bfloat16()
+    assert half(torch.ones(2)) < 9
+def test_the_error():
+    with pytest.raises(RuntimeError):
+        head(torch.ones(2).double())
+"""
+    (path := tmp_path / "test_it.py").write_text(START + tests)
+    (tmp_path / "pytest.ini").touch()
+    fix(tmp_path, "-m", "pytest", "-q")
+    assert path.read_text() == START + tests.replace("ones(2))", "ones(2).to(half.weight.dtype))")
+
+
+def test_the_edits_of_ranks_and_threads_merge(tmp_path):
+    path = project(
+        tmp_path,
+        """import os, threading
+first, second = (lambda: head(torch.ones(2).double())), (lambda: (torch.ones(2) > 0).mean())
+threading.Thread(target=first if os.environ["RANK"] == "0" else second).start()
+""",
+    )
+    launcher = "-m torch.distributed.run --nproc-per-node 2 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0"
+    diff = fix(tmp_path, *launcher.split(), "--local-addr", "127.0.0.1", path.name, write=False).stdout
+    assert "head(torch.ones(2).float())), (lambda: (torch.ones(2) > 0).float().mean())" in diff
+
+
+def test_an_edit_that_the_proof_does_not_reach_is_taken_back(tmp_path):
+    code = "import os\nif not os.path.exists('done'):\n    head(torch.DoubleTensor([1, 2]))\nos.makedirs('done', 0o777, 1)\n"
+    path = project(tmp_path, code)
+    done = fix(tmp_path)
+    assert done.returncode == 1 and path.read_text() == START + code and "did not reach" in summary_of(done)
+
+
+def test_a_correct_program_that_scripts_and_exports_is_not_disturbed(tmp_path):
+    project(tmp_path, "x = torch.ones(1, 2)\ntorch.jit.script(head)(x), torch.export.export(head, (x,))\n")
+    assert "failed" not in passes(fix(tmp_path, write=False)).stderr
+
+
+def test_only_the_command_imports_its_folder(tmp_path):
+    path = project(tmp_path, FAULT + "print([name for name in sys.modules if name.startswith('dtype_autofix.fix')])")
+    assert passes(run(path)).stdout.endswith("[]\n")
+
+
+@pytest.mark.parametrize(("arguments", "said"), [([], "give the command"), (["train.py"], "python train.py")])
+@pytest.mark.parametrize("name", ["fix", "diagnose"])
+def test_a_mistake_in_the_arguments(name, arguments, said, tmp_path):
+    project(tmp_path, "")
+    done = run("-m", "dtype_autofix", name, *arguments, cwd=tmp_path)
+    assert done.returncode == 2 and said in done.stderr
