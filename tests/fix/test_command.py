@@ -109,7 +109,7 @@ threading.Thread(target=first if os.environ["RANK"] == "0" else second).start()
 
 
 def test_an_edit_that_the_proof_does_not_reach_is_taken_back(tmp_path):
-    code = "import os\nif not os.path.exists('done'):\n    head(torch.DoubleTensor([1, 2]))\nos.makedirs('done', 0o777, 1)\n"
+    code = "import os\nif not os.path.exists('done'):\n    head(torch.DoubleTensor([1, 2]))\nopen('done', 'w')\n"
     path = project(tmp_path, code)
     done = fix(tmp_path)
     assert done.returncode == 1 and path.read_text() == START + code and "did not reach" in summary_of(done)

@@ -1,4 +1,4 @@
-"""Each function's dtype comes by another way. A comment is what `fix` has to write on its line, and no other changes."""
+"""Each function's dtype comes by another way. `fix` has to write what a comment says, and nothing else."""
 
 import numpy as np
 import torch

@@ -41,6 +41,7 @@ def run(command: list[str], writes: bool) -> int:
         _say("was interrupted, and has taken back the edits that were not yet proven.")
     except OSError as error:
         _say(f"could not write, and has taken back the edits that were not yet proven: {error}")
+    sources.look_for_changes()
     changed = {path: each for path, each in sources.texts.items() if each != sources.originals[path]}
     _print(sources.diff(changed))
     if changed:
@@ -89,7 +90,7 @@ def _summarize(last: Run, sources: Sources, mended: Collection[Name]) -> int:
     elif not last.by_kind["watched"]:
         _say(_NOTHING_WATCHED)
         return 0
-    elif not last.faults and not sources.left_alone:
+    elif not last.faults and not sources.were_changed_by_others:
         _say("saw the source, as it now stands, run to its end with no repair. That does not prove the model right.")
         return 0
     return 1

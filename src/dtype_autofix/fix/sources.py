@@ -28,6 +28,7 @@ class Sources:
         self.texts: dict[Path, bytes] = {}
         """What each file holds, unless someone else has changed it."""
         self.left_alone: dict[Path, str] = {}
+        self.were_changed_by_others = False
 
     def can_edit(self, edit: Edit) -> bool:
         path = Path(edit.file).resolve()
@@ -76,6 +77,7 @@ class Sources:
         with contextlib.suppress(OSError):
             if path.read_bytes() == self.texts[path]:
                 return True
+        self.were_changed_by_others = True
         has_edits = self.texts[path] != self.originals[path]
         self.left_alone[path] = f"it has changed since the run began{', and may hold unproven edits' * has_edits}"
         return False
@@ -85,6 +87,11 @@ class Sources:
             if text != self.texts[path] and self._is_as_we_left_it(path):
                 _replace(path, text)
                 self.texts[path] = text
+
+    def look_for_changes(self) -> None:
+        """A proof says nothing about a file that was saved while it ran."""
+        for path in self.texts.keys() - self.left_alone.keys():
+            self._is_as_we_left_it(path)
 
     def diff(self, texts: Mapping[Path, bytes]) -> bytes:
         return b"".join(line for path in sorted(texts) for line in self._diff_of(path, texts[path]))

@@ -35,7 +35,7 @@ class Value:
         self.ruled_out: set[torch.dtype] = set()
         self.parents: set[Value | None] = set()
         self.is_diluted = False
-        """Whether a narrower float has gone into it, so that it has no precision of its own to lose."""
+        """Whether it is float64 only because a stray has met a narrower model, and so has no precision to lose."""
         self.is_an_alias = False
         """Whether its tensors share their memory, which a cast would end."""
 

@@ -59,11 +59,11 @@ def for_a_result(scope: Scope, function: str, dtype: torch.dtype) -> Iterator[Of
 
 def _converts_a_parameter(node: Any) -> bool:
     """As in `def to_tensor(array): return torch.from_numpy(array)`."""
-    function = node
+    function: Any = node
     while function is not None and not isinstance(function, (ast.FunctionDef, ast.Lambda)):
         function = getattr(function, "parent", None)
-    statements = [] if function is None else function.body if isinstance(function.body, list) else [function.body]
-    parameters = {each.arg for each in function.args.args} if 0 < len(statements) <= 2 else set()
+    is_short = function is not None and (isinstance(function, ast.Lambda) or len(function.body) <= 2)
+    parameters = {each.arg for each in function.args.args} if is_short else set()
     return any(getattr(each, "id", None) in parameters for each in getattr(node, "args", ()))
 
 

@@ -136,12 +136,15 @@ class Step:
 
         value = flow.made(self.place, "", output.dtype, self._parents_of(output), make_offers)
         value.is_an_alias |= output._base is not None or id(output) in self.values or self.name in _SHARE_AN_ARRAY
-        others = [each for each in self.tensors if each.dtype in casting.FLOATS and each.dtype is not torch.float64]
-        is_mixed = bool(others) and any(each.dtype is torch.float64 for each in self.tensors)
-        value.is_diluted |= output.dtype is torch.float64 and is_mixed
+        value.is_diluted |= output.dtype is torch.float64 and (bool(self.strays) or self._mixes_in_a_model(output))
         flow.tag(output, value)
         if self.name in _SHARE_AN_ARRAY and value.targets and output.is_cpu:
             _arrays[output] = _text_of(output)
+
+    def _mixes_in_a_model(self, output: Tensor) -> bool:
+        """As a training loss does. Without a gradient it may be a metric, which is meant to be float64."""
+        dtypes = {each.dtype for each in self.tensors if each.is_floating_point()}
+        return output.requires_grad and torch.float64 in dtypes and len(dtypes) > 1
 
     def _follow_write(self, output: Tensor) -> None:
         earlier, base = self.values[id(output)], base_of(output)
