@@ -25,7 +25,8 @@ def edit_of(file: str, lines: Sequence[str], node: Any, template: str) -> Edit |
     start, end = span_of(node, lines)
     if not _is_the_text_of(node, text := text_between(lines, start, end)):
         return None
-    if _is_printed_as_text(node, lines):
+    # A generator's brackets may be those of the call that it is given to.
+    if isinstance(node, ast.GeneratorExp) or _is_printed_as_text(node, lines):
         return None
     before, keeps, after = template.partition("{}")
     if keeps and after[:1] in (".", "[") and not isinstance(node, _TAKE_A_METHOD):

@@ -62,8 +62,9 @@ def _converts_a_parameter(node: Any) -> bool:
     function: Any = node
     while function is not None and not isinstance(function, (ast.FunctionDef, ast.Lambda)):
         function = getattr(function, "parent", None)
-    is_short = function is not None and (isinstance(function, ast.Lambda) or len(function.body) <= 2)
-    parameters = {each.arg for each in function.args.args} if is_short else set()
+    if function is None or (isinstance(function, ast.FunctionDef) and len(function.body) > 2):
+        return False
+    parameters = {each.arg for each in function.args.args}
     return any(getattr(each, "id", None) in parameters for each in getattr(node, "args", ()))
 
 
