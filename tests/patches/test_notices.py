@@ -146,3 +146,18 @@ def test_pytest_says_nothing_of_a_healthy_suite_and_imports_no_torch(tmp_path):
     (tmp_path / "test_it.py").write_text("import sys\ndef test_it(): assert 'torch' not in sys.modules")
     (tmp_path / "pytest.ini").touch()
     assert "autofix" not in passes(run("-m", "pytest", "-q", "-W", "error", cwd=tmp_path)).stdout
+
+
+def test_a_tensor_that_a_library_turns_into_an_array(notices):
+    namespace = {"__name__": "plots"}
+    exec(compile("import numpy\ndef plot(title, y): numpy.asarray(y)", "site-packages/plots.py", "exec"), namespace)
+    plot = namespace["plot"]
+    plot("loss", HALVES[0])
+    assert fix_in(notices).startswith('write `plot("loss", HALVES[0].float())`')
+
+
+def test_a_bias_is_not_blamed_on_the_input(notices):
+    layer = nn.Linear(2, 2).bfloat16()
+    layer.bias.data = layer.bias.data.float()
+    layer(FLOATS)
+    assert notices and not any("in place of" in notice for notice in notices)

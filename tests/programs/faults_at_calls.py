@@ -1,5 +1,7 @@
 """One fault on each line that calls `show`. The comment is what `fix` and the notice have to write there."""
 
+import types
+
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -26,6 +28,7 @@ cell, state = nn.GRUCell(4, 4), HALF
 attention = nn.MultiheadAttention(4, 2)
 padding = torch.tensor([0, 0, -1e300, -1e300], dtype=torch.float64)
 stack = nn.ModuleList([nn.Linear(4, 4), nn.Linear(4, 4)]).bfloat16()
+settings = types.SimpleNamespace(loss=F.cross_entropy)
 criterion = nn.CrossEntropyLoss(torch.tensor([1.0, 2, 3, 4]))
 
 show((IDS == 1).mean())  # (IDS == 1).float().mean()
@@ -48,6 +51,7 @@ show(attention(WIDE, WIDE, WIDE, padding)[0])  # padding.clamp(min=torch.finfo(W
 show(F.scaled_dot_product_attention(WIDE[None], q, q, attn_mask=MASK))  # .to(q.dtype), q, q, attn_mask=MASK.bool()
 show(F.binary_cross_entropy_with_logits(WIDE, MASK))  # WIDE, MASK.float()
 show(criterion(wide_head(HALF).repeat(1, 2), IDS.short()))  # wide_head(HALF.float()).repeat(1, 2), IDS.
+show(settings.loss(WIDE, IDS.short()))  # settings.loss(WIDE, IDS.
 show(torch.stack([head(row) for row in WIDE]))  # head(row.to(head.weight.dtype))
 show(head(**batch))  # **dict(batch, input=batch["input"].to(head.weight.dtype))
 show(apply(head, WIDE))  # apply(head, WIDE.to(head.weight.dtype))

@@ -12,6 +12,8 @@ from dtype_autofix.core.tensors import is_layer, is_tensor
 from dtype_autofix.edits.scope import Scope
 from dtype_autofix.source import lookups, stack
 
+_CALLS = ("_call_impl", "__call__")
+
 
 class Argument(NamedTuple):
     node: Any
@@ -49,7 +51,9 @@ def of_a_call(
         return [Argument(node.value, args[2])] if name == "__setitem__" and len(node.targets) == 1 else []
     if not isinstance(node, ast.Call):
         return []
-    found = _aligned(scope, name, args, kwargs, names) if is_a_call_of(scope, name, args) else _looked_up(scope, args)
+    found = (
+        _aligned(scope, function, args, kwargs, names) if is_a_call_of(scope, name, args) else _looked_up(scope, args)
+    )
     return [part for argument in found for part in _unpacked(argument)]
 
 
@@ -58,7 +62,7 @@ def is_a_call_of(scope: Scope, name: str, args: Sequence[Any]) -> bool:
     if not isinstance(scope.node, ast.Call):
         return False
     function = scope.value_of(scope.node.func)
-    if name.endswith(("_call_impl", "__call__")):
+    if name.endswith(_CALLS):
         is_built_in = isinstance(scope.node.func, ast.Name) and scope.node.func.id not in scope.variables  # `list`
         return bool(args) and (function is args[0] or (function is lookups.UNKNOWN and not is_built_in))
     written = getattr(scope.node.func, "attr", None) or getattr(scope.node.func, "id", "?")
@@ -68,26 +72,30 @@ def is_a_call_of(scope: Scope, name: str, args: Sequence[Any]) -> bool:
 
 
 def _aligned(
-    scope: Scope, name: str, args: Sequence[Any], kwargs: Mapping[str, Any], names: Sequence[str]
+    scope: Scope, function: str, args: Sequence[Any], kwargs: Mapping[str, Any], names: Sequence[str]
 ) -> Iterator[Argument]:
     call = scope.node
-    is_a_layer_call = name.endswith(("_call_impl", "__call__"))
-    is_on_a_tensor = isinstance(call.func, ast.Attribute) and len(args) > 0 and is_tensor(args[0])
-    if is_on_a_tensor and not _is_a_namespace(scope.value_of(call.func.value)):
-        yield Argument(call.func.value, args[0])
+    is_a_method = function.startswith("Tensor.") or list(names[:1]) in (["self"], ["cls"])
+    if is_a_method and is_tensor(args[0]) and isinstance(call.func, ast.Attribute):
+        if not inspect.isclass(scope.value_of(call.func.value)):
+            yield Argument(call.func.value, args[0])
+            args, names = args[1:], names[1:]
+    elif function.endswith(_CALLS) and is_layer(args[0]):
+        args, names = args[1:], _parameters_of(args[0])
+    elif is_a_method or (not names and _has_one_more(call, args)):  # A decorator's `*args` may begin with `self`.
         args, names = args[1:], names[1:]
-    elif is_a_layer_call or (names and names[0] in ("self", "cls")) or (args and is_layer(args[0]) and not names):
-        args, names = args[1:], _parameters_of(args[0]) if is_a_layer_call else names[1:]
     is_written = True
     for index, value in enumerate(args):
         node = call.args[index] if index < len(call.args) else None
         is_written = is_written and not isinstance(node, ast.Starred)
-        if node or not is_written:
-            yield Argument(node if is_written else None, value, names[index] if index < len(names) else "")
+        name = names[index] if index < len(names) else ""
+        if not is_written:
+            yield Argument(None, value, name)
+        elif node:
+            yield Argument(node, _as_given(scope, node, value), name)
     for keyword in call.keywords:
         if keyword.arg:
-            value = scope.value_of(keyword.value)  # The callee may have rebound its parameter.
-            yield Argument(keyword.value, value if is_tensor(value) else kwargs.get(keyword.arg), keyword.arg)
+            yield Argument(keyword.value, _as_given(scope, keyword.value, kwargs.get(keyword.arg)), keyword.arg)
         elif isinstance(items := lookups.items_of(scope.value_of(keyword.value)), dict):
             for key, value in items.items():
                 item = f'{scope.text_of(keyword.value)}["{key}"]'
@@ -97,8 +105,15 @@ def _aligned(
             yield from (Argument(None, value, key) for key, value in kwargs.items() if key not in (*written, *names))
 
 
-def _is_a_namespace(value: Any) -> bool:
-    return inspect.ismodule(value) or inspect.isclass(value)
+def _has_one_more(call: Any, args: Sequence[Any]) -> bool:
+    if any(isinstance(each, ast.Starred) for each in call.args):
+        return bool(args) and is_layer(args[0])
+    return len(args) == len(call.args) + 1
+
+
+def _as_given(scope: Scope, node: Any, value: Any) -> Any:
+    """The callee may have rebound its parameter."""
+    return looked_up if is_tensor(looked_up := scope.value_of(node)) else value
 
 
 def _parameters_of(layer: Any) -> list[str]:

@@ -53,8 +53,10 @@ def _layer_called_by(callee: FrameType) -> Any:
 
 
 def _reaches_the_operator(user: FrameType) -> bool:
-    """Whether nothing but torch's function or one of torch's layers stands between."""
+    """Whether only torch's function or one of its layers stands between, or code that wants an array anyway."""
     between = list(itertools.takewhile(lambda frame: frame is not user, stack.frames()))
+    if any(frame.f_code.co_name == "__array__" for frame in between):
+        return not any(frame.f_code.co_name == layers.CALL for frame in between)
     is_torchs = all(statements.is_thin(each) or stack.module_name(each).startswith("torch.nn.") for each in between)
     return is_torchs and sum(frame.f_code.co_name == layers.CALL for frame in between) <= 1
 

@@ -61,4 +61,5 @@ def _in_words(calls: list[FrameType], model: Any, layer: Any, path: str, cast: C
     if is_the_only_argument and layer is not model and blame.has_weights_in(model, cast.old.dtype):
         path, code = path.removeprefix(f"{type(model).__name__}."), casts.in_words(template, "args[0]", cast.dtype)
         return f"model.get_submodule({path!r}).register_forward_pre_hook(lambda _, args: {code})."
-    return f"write {casts.in_words(template, own or cast.name, cast.dtype)} where that tensor is made."
+    code = casts.in_words(template, own or cast.name, cast.dtype)
+    return f"write {code} where that tensor is made. `dtype-autofix diagnose` finds the line."
