@@ -26,7 +26,7 @@ def several_parents():
 def a_named_dtype():
     mask = torch.ones(4, 4, dtype=torch.long).tril()  # dtype=torch.bool
     q = torch.randn(1, 4, 2)
-    return F.scaled_dot_product_attention(q, q, q, mask[None]).sum().item()
+    return F.scaled_dot_product_attention(q, q, q, mask[None]).sum().item() / (mask.sum(1) - 9).sum().item()
 
 
 def an_amplified_cast():
@@ -41,7 +41,7 @@ def another_use():
 
 def an_array_that_changes():
     buffer, total = np.zeros((4, 3)), 0
-    view = torch.from_numpy(buffer)
+    view = torch.from_numpy(buffer)[None]
     for step in range(3):
         buffer[:] = step
         total += net(view).sum().item()  # net(view.float())

@@ -15,7 +15,10 @@ class Origins:
     def __init__(
         self, values: dict[str, Value], dtype: str, models: Collection[str], can_edit: Callable[[Edit], bool]
     ) -> None:
-        self._values = values
+        self._parents = {
+            name: {None if (parent, dtype) in value.ends else parent for parent in value.parents}
+            for name, value in values.items()
+        }
         needed = self.ancestors_of(name for name, value in values.items() if dtype in value.ruled_out)
         # A cast of an expression that also makes a third dtype would change that one too.
         kinds = list(map(expression_and_dtype_of, values))
@@ -38,16 +41,16 @@ class Origins:
         found: set[str] = set()
         waiting = list(names)
         while waiting:
-            if (name := waiting.pop()) is not None and name in self._values and name not in found:
+            if (name := waiting.pop()) is not None and name in self._parents and name not in found:
                 found.add(name)
-                waiting += self._values[name].parents
+                waiting += self._parents[name]
         return found
 
     def reach(self, names: Collection[str | None]) -> bool:
         return bool(names) and self._in_reach.issuperset(names)
 
     def _can_be_crossed(self, name: str) -> bool:
-        return self.reach(self._values[name].parents)
+        return self.reach(self._parents[name])
 
     def earliest(self, names: Iterable[str | None], stops: Collection[str]) -> set[str]:
         """The values to edit. Every way to `names` passes one of them, and the search ends at any of `stops`."""
@@ -57,7 +60,7 @@ class Origins:
             if (name := waiting.pop()) is not None and name not in seen:
                 seen.add(name)
                 if name not in stops and self._can_be_crossed(name):
-                    waiting += self._values[name].parents
+                    waiting += self._parents[name]
                 else:
                     chosen.add(name)
         return chosen

@@ -41,6 +41,8 @@ class Value:
     offers: list[tuple[str, Edit, str]] = field(default_factory=list)
     """Each is a dtype, the edit that gives it, and the class of the model that the edit reads."""
     ruled_out: set[str] = field(default_factory=set)
+    ends: set[tuple[str | None, str]] = field(default_factory=set)
+    """Each is a parent, with a dtype that it can take and that this value would not take from it."""
     is_generic: bool = False
     count: int = 1
 
@@ -67,6 +69,8 @@ class Run:
         for record in self.by_kind["offer"]:
             values[record["value"]].offers.append((record["dtype"], _edit(record["edit"]), record["model"]))
             values[record["value"]].is_generic |= record["is_generic"]
+        for record in self.by_kind["end"]:
+            values[record["value"]].ends.add((record["parent"], record["dtype"]))
         for record in self.by_kind["ruled out"]:
             values[record["value"]].ruled_out.add(record["dtype"])
         for record in self.by_kind["count"]:

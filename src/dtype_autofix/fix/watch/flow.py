@@ -34,6 +34,7 @@ class Value:
         """The dtypes that an edit, here or earlier, could give it."""
         self.ruled_out: set[torch.dtype] = set()
         self.parents: set[Value | None] = set()
+        self.has_an_edit = False
         self.is_diluted = False
         """Whether it is float64 only because a stray has met a narrower model, and so has no precision to lose."""
         self.is_an_alias = False
@@ -78,6 +79,7 @@ def made(
         value = _values[place, slot, dtype] = Value(json.dumps([*place, slot, str(dtype)]), dtype)
         for offer in offers():
             value.targets.add(offer.dtype)
+            value.has_an_edit = True
             edit = offer.edit._replace(file=os.path.abspath(offer.edit.file))
             records.write("offer", value=value.name, **offer._replace(edit=edit)._asdict())
     for parent in parents or [None]:

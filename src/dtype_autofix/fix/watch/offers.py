@@ -43,16 +43,18 @@ def is_the_expression_of(scope: Scope, function: str) -> bool:
     return isinstance(node, _OPERATORS)
 
 
-def for_a_result(scope: Scope, function: str, dtype: torch.dtype) -> Iterator[Offer]:
+def for_a_result(scope: Scope, function: str, dtype: torch.dtype, is_of_integers: bool = False) -> Iterator[Offer]:
     if isinstance(getattr(scope.node, "parent", None), ast.Expr):
         return
     for target in _plain_targets(dtype):
-        if edit := _changed(scope, function, dtype, target, "") or scope.edit(scope.node, casts.plain(target)):
+        is_the_same = casting.loses_precision(dtype, target) or (dtype in casting.IDS and target is torch.int64)
+        changed = _changed(scope, function, dtype, target, is_the_same or is_of_integers)
+        if edit := changed or scope.edit(scope.node, casts.plain(target)):
             yield Offer(target, edit, is_generic=_converts_a_parameter(scope.node))
     for half in _halves_for(dtype):
         for name, model in references.models_in_reach(scope):
             if reference := references.through(name, model, half):
-                changed = _changed(scope, function, dtype, half, reference)
+                changed = _changed(scope, function, dtype, half, True, reference)
                 if edit := changed or scope.edit(scope.node, casts.RELATIVE, reference):
                     yield Offer(half, edit, type(model).__name__)
 
@@ -68,11 +70,14 @@ def _converts_a_parameter(node: Any) -> bool:
     return any(getattr(each, "id", None) in parameters for each in getattr(node, "args", ()))
 
 
-def _changed(scope: Scope, function: str, dtype: torch.dtype, target: torch.dtype, reference: str) -> Edit | None:
-    """Where the expression names its dtype, that name is changed, if the numbers are those of a cast afterwards."""
+def _changed(
+    scope: Scope, function: str, dtype: torch.dtype, target: torch.dtype, is_the_same: bool, reference: str = ""
+) -> Edit | None:
+    """Where the expression names its dtype, that name is changed.
+
+    `is_the_same` tells whether converting straight to the target gives the numbers of a second cast.
+    """
     call = scope.node
-    is_narrowed = casting.loses_precision(dtype, target)
-    is_the_same = is_narrowed or (dtype in casting.IDS and target is torch.int64)
     if function in _CONSTANT or (function in _CONVERTING and is_the_same):
         for node in (*call.args, *(keyword.value for keyword in call.keywords)):
             if (

@@ -11,20 +11,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.weak import WeakIdKeyDictionary
 
 from dtype_autofix.core.tensors import base_of, tensors_in
 from dtype_autofix.edits.scope import Scope
-from dtype_autofix.fix.watch import digests, flow, offers, places, records, trials
+from dtype_autofix.fix.watch import aliases, digests, flow, offers, places, records, trials
 from dtype_autofix.fix.watch.flow import Offer, Value
 from dtype_autofix.intercept.calls import Call
 from dtype_autofix.numerics import casting, operands
 
-_SHARE_AN_ARRAY = ("from_numpy", "frombuffer", "as_tensor", "asarray")
+_SHARE_MEMORY = ("from_numpy", "frombuffer", "as_tensor", "asarray", "detach")
 _thread = threading.local()
 _dtype_reads: set[tuple[places.Place, Value]] = set()
-_arrays = WeakIdKeyDictionary()
-"""A sample of each tensor whose memory is an array's."""
 
 
 def current() -> Step | None:
@@ -50,6 +47,8 @@ class Step:
         if self._is_first:
             records.write("line", file=self.place.file, line=self.place.line)
             digests.record(self.place, self.tensors, is_a_source=False)
+        self._ends: list[tuple[Value, torch.dtype]] = []
+        """The casts that leave the result just as it is, as `.bool()` leaves the sum of a mask."""
         self._failures = list(self._try_casts())
 
     def __enter__(self) -> None:
@@ -65,7 +64,7 @@ class Step:
         """Before the call, which may write to its operands."""
         wanted = functools.cache(functools.partial(trials.result_of, self.call))
         for tensor, value in self._followed():
-            _rule_out_if_overwritten(base_of(tensor))
+            aliases.check(tensor)
             if tensor.requires_grad and tensor.is_leaf:  # A cast of it would have no `.grad`.
                 value.rule_out(value.targets)
             targets = value.open_targets()
@@ -77,6 +76,8 @@ class Step:
                     got = trials.result_of(self.call, [tensor], target)
                     if not (got and trials.agree(wanted(), got, tensor.dtype, target)):
                         yield value, target
+                    elif not tensor.is_floating_point() and all(each.dtype is tensor.dtype for each in got):
+                        self._ends.append((value, target))
 
     def finish(self, result: Any) -> None:
         is_in_place = trials.is_in_place(self.call)
@@ -132,14 +133,16 @@ class Step:
                 return ()
             scope = Scope(places.here(self.name)[1])
             is_written = offers.is_the_expression_of(scope, self.name)
-            return list(offers.for_a_result(scope, self.name, output.dtype)) if is_written else ()
+            is_of_integers = bool(self.tensors) and not any(each.is_floating_point() for each in self.tensors)
+            return list(offers.for_a_result(scope, self.name, output.dtype, is_of_integers)) if is_written else ()
 
         value = flow.made(self.place, "", output.dtype, self._parents_of(output), make_offers)
-        value.is_an_alias |= output._base is not None or id(output) in self.values or self.name in _SHARE_AN_ARRAY
+        for parent, target in self._ends:
+            records.write("end", value=value.name, parent=parent.name, dtype=target)
+        if output._base is not None or id(output) in self.values or self.name in _SHARE_MEMORY:
+            aliases.remember(output, value)
         value.is_diluted |= output.dtype is torch.float64 and (bool(self.strays) or self._mixes_in_a_model(output))
         flow.tag(output, value)
-        if self.name in _SHARE_AN_ARRAY and value.targets and output.is_cpu:
-            _arrays[output] = _text_of(output)
 
     def _mixes_in_a_model(self, output: Tensor) -> bool:
         """As a training loss does. Without a gradient it may be a metric, which is meant to be float64."""
@@ -154,16 +157,6 @@ class Step:
         value = flow.made(self.place, "", output.dtype, parents, list)
         for tensor in filter(flow.is_followed, (output, base)):
             flow.tag(tensor, value)
-
-
-def _rule_out_if_overwritten(tensor: Tensor) -> None:
-    """A cast would copy the array, and miss what is written to it later."""
-    if tensor in _arrays and (value := flow.of(tensor)) and _text_of(tensor) != _arrays[tensor]:
-        value.rule_out(value.targets)
-
-
-def _text_of(tensor: Tensor) -> str:
-    return repr(digests.sample_of(tensor).tolist())
 
 
 def read_dtype(tensor: Tensor) -> None:
