@@ -25,7 +25,7 @@ from dtype_autofix.authoring import (
 _FLOAT16_MAX = torch.finfo(torch.float16).max
 _MEAN = 1
 """How torch's builtins are told the reduction."""
-_REPAIR = Repair("a loss whose sum or count overflowed", torch.float16, torch.float32)
+_REPAIR = Repair("a loss whose sum or count overflowed", torch.float16, torch.float32, is_a_mismatch=False)
 _FEWEST_TERMS = 1024
 """Fewer terms overflow only if their mean is over 64, which is not worth waiting for the device at every call."""
 _TAKE_CLASSES = {

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from dtype_autofix.authoring import Call, Change, Plan, Repair, after, casting, spellings, values
 
-_REPAIR = Repair("a draw that picked a category of probability 0", torch.float16, torch.float32)
+_SUBJECT = "a draw that picked a category of probability 0"
+_REPAIR = Repair(_SUBJECT, torch.float16, torch.float32, cast="{}.float()", is_a_mismatch=False)
 
 
 def changes(module: ModuleType) -> list[Change]:
@@ -33,13 +34,14 @@ def _draw_again(call: Call) -> Plan | None:
         if not rows.any():
             return None
         generator = _generator_apart_from(call.get("generator") or torch.default_generator)
-        again = torch.multinomial(probabilities[rows].float(), count, replacement, generator=generator)
+        widened = probabilities[rows].float()
+        again = torch.multinomial(widened, count, replacement, generator=generator)
 
     def write(result: Tensor) -> Tensor:
         drawn[rows] = torch.where(is_wrong[rows], again, drawn[rows]) if replacement else again
         return result
 
-    return Plan([_REPAIR], finish=write)
+    return Plan([_REPAIR], finish=write, changed=[("input", call.get("input"), widened)])
 
 
 def _generator_apart_from(generator: torch.Generator) -> torch.Generator:
