@@ -129,6 +129,10 @@ class TestConstructors:
         assert torch.eye(2, dtype=torch.bfloat16, requires_grad=True).is_leaf
         assert "dtype=torch.float32" in notices[0]
 
+    def test_a_default_device_still_applies(self):
+        with torch.device("meta"):
+            assert torch.eye(2).is_meta and torch.hann_window(4).is_meta
+
     def test_a_weight_is_initialized_in_place(self):
         weight = torch.nn.init.eye_(torch.nn.Linear(3, 2).bfloat16().weight)
         assert weight.requires_grad and np.array_equal(weight.detach().float(), np.eye(2, 3))

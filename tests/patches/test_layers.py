@@ -152,7 +152,7 @@ def test_integers_and_subclasses_keep_the_error(x, notices):
     assert not notices
 
 
-def test_one_mistake_gives_one_notice(notices):
+def test_each_line_of_a_repeated_block_gives_one_notice(notices):
     class Block(nn.Module):
         def __init__(self):
             super().__init__()
@@ -165,7 +165,7 @@ def test_one_mistake_gives_one_notice(notices):
     model = nn.Sequential(*(Block() for _ in range(100))).bfloat16()
     for _ in range(2):
         model(torch.zeros(1, 4))
-    assert len(notices) == 1
+    assert len(notices) == 2 and "self.first(" in notices[0] and "self.second(" in notices[1]
 
 
 @pytest.mark.parametrize(

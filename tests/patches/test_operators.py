@@ -280,7 +280,7 @@ class TestIds:
         assert not notices
         same(generate(ids.to(dtype)), want)
         same(generate(input_ids=ids.to(dtype)), want)
-        assert "the prompt's ids" in notices[0] and "input_ids.long()" in notices[0]
+        assert "the prompt's ids" in notices[0] and "generate(ids.to(dtype).long())" in notices[0]
 
     @needs("torch", ">=2.3")
     def test_a_loop_of_ones_own_joins_an_unsigned_prompt_with_its_tokens(self):

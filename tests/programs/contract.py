@@ -174,7 +174,7 @@ def use(file):
             if name.startswith("compile ") and (number % 16 or "empty" in path):
                 continue
             torch.manual_seed(0)
-            call.sample = copy.deepcopy(sample)
+            call.sample = pickle.loads(pickle.dumps(sample))  # A CSR tensor cannot be deep-copied.
             tensors = [leaf for leaf in tree_flatten(call.sample)[0] if isinstance(leaf, torch.Tensor)]
             try:
                 results[f"{path}: {name}"] = digest((each_use(function, call, tensors), tensors))

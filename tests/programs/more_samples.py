@@ -38,3 +38,4 @@ def make_calls_that_torchs_samples_lack():
         nn.MultiheadAttention(2, 2, batch_first=True).eval()(batch, batch, batch)
     torch.concat([x, x]), torch.concatenate([x, x]), torch.clear_autocast_cache()
     torch.spmm(x, x), torch.dsmm(x, x), torch.sparse.addmm(x, x.to_sparse(), x)
+    torch.range(0, 2), torch.hann_window(4), torch.hamming_window(4), torch.blackman_window(4), torch.kaiser_window(4)

@@ -13,6 +13,8 @@ torch._dynamo.guards.profile_guard_manager = lambda *arguments: 0.0
 def digest(value):
     if isinstance(value, (tuple, list)):
         return [digest(item) for item in value]
+    if isinstance(value, torch.Tensor) and value.layout is not torch.strided:
+        return digest(value.to_dense())
     if isinstance(value, (torch.Tensor, np.ndarray)):
         return f"{value.dtype} {hashlib.sha1(repr(value.tolist()).encode()).hexdigest()}"
     return hashlib.sha1(value).hexdigest() if isinstance(value, bytes) else value
