@@ -18,6 +18,7 @@ OLD_STACKS = {
 }
 PYTHONS = ["3.9", "3.10", "3.11", "3.12", "3.13", "3.14", "3.15"]
 OUTCOMES = Path(".nox/outcomes").absolute()
+IN_PARALLEL = ["--numprocesses=auto", "--maxprocesses=4", "--dist=loadfile"]
 LINTERS = ["ruff==0.17.8", "mypy==2.5.0", "import-linter==2.18"]
 
 
@@ -58,7 +59,7 @@ def tests(session):
     """Every test that applies to current libraries."""
     install_stack(session, "current")
     session.install("coverage", "build")
-    run_tests(session, "--ignore=tests/opt_in", "--ignore=tests/cuda")
+    run_tests(session, "--ignore=tests/opt_in", "--ignore=tests/cuda", *IN_PARALLEL)
     run_opt_in_tests(session, "tests/cuda")
 
 

@@ -161,3 +161,10 @@ def test_a_bias_is_not_blamed_on_the_input(notices):
     layer.bias.data = layer.bias.data.float()
     layer(FLOATS)
     assert notices and not any("in place of" in notice for notice in notices)
+
+
+@needs("torch", ">=2.3")
+def test_the_edit_of_a_padding_mask_saturates_it(notices):
+    attention, x, padding = nn.MultiheadAttention(2, 1).half(), FLOATS.half(), torch.tensor([0, -1e9])
+    attention(x, x, x, key_padding_mask=padding)
+    assert "key_padding_mask=padding.clamp(min=torch.finfo(x.dtype).min).to(x.dtype)" in fix_in(notices)
