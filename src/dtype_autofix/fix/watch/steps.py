@@ -74,7 +74,8 @@ class Step:
             elif targets and trials.is_due((self.place, value), tensor):
                 for target in targets:
                     got = trials.result_of(self.call, [tensor], target)
-                    if not (got and trials.agree(wanted(), got, tensor.dtype, target)):
+                    expected = _as_float64(wanted()) if value.is_diluted else wanted()
+                    if not (got and trials.agree(expected, got, tensor.dtype, target)):
                         yield value, target
                     elif not tensor.is_floating_point() and all(each.dtype is tensor.dtype for each in got):
                         self._ends.append((value, target))
@@ -157,6 +158,11 @@ class Step:
         value = flow.made(self.place, "", output.dtype, parents, list)
         for tensor in filter(flow.is_followed, (output, base)):
             flow.tag(tensor, value)
+
+
+def _as_float64(results: list[Tensor]) -> list[Tensor]:
+    """So they may be rounded. A loss that gives float32 for a float64 input would otherwise have to keep its bits."""
+    return [each.double() if each.is_floating_point() else each for each in results]
 
 
 def read_dtype(tensor: Tensor) -> None:
