@@ -14,22 +14,27 @@ from dtype_autofix.core.settings import FINDINGS_VARIABLE
 PRECISIONS, STEPS = ("bfloat16", "float16 autocast"), 2
 
 
-def infer_and_train(model, inputs, precision, device):
-    import torch
-
+def first_result(output):
+    """The loss or, for a model without one, the mean square of its first output."""
     import subjects
+
+    results = subjects.tensors_in(dict(output) if isinstance(output, dict) else output)
+    first = next(each for each in results if each.requires_grad)
+    return first.float().square().mean() if first.dim() else first
+
+
+def infer_and_train(model, inputs, precision, device, rate=1e-3):
+    import torch
 
     is_mixed = precision == "float16 autocast"
     with torch.no_grad(), torch.autocast(device, torch.float16, enabled=is_mixed):
         model.eval()(**inputs)
-    optimizer = torch.optim.AdamW(model.train().parameters(), lr=1e-3)
+    optimizer = torch.optim.AdamW(model.train().parameters(), lr=rate)
     scaler = torch.amp.GradScaler(device, enabled=is_mixed)
     for _ in range(STEPS):
         with torch.autocast(device, torch.float16, enabled=is_mixed):
             output = model(**inputs)
-        results = subjects.tensors_in(dict(output) if isinstance(output, dict) else output)
-        first = next(each for each in results if each.requires_grad)
-        scaler.scale(first.float().square().mean() if first.dim() else first).backward()
+        scaler.scale(first_result(output)).backward()
         scaler.unscale_(optimizer)
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         scaler.step(optimizer)

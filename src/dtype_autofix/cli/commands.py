@@ -74,9 +74,9 @@ def _parser() -> argparse.ArgumentParser:
     command("report", _report, "merge repair logs into the lines to fix by hand").add_argument(
         "folder", type=Path, metavar="DIR", help="the folder that DTYPE_AUTOFIX_LOG named"
     )
-    command("diagnose", _diagnose, "run a command, and find where a number goes wrong", has_table=False).add_argument(
-        "command", nargs=argparse.REMAINDER, metavar="-- COMMAND", help="such as: -- python train.py"
-    )
+    watch = command("diagnose", _diagnose, "run a command, and find where a number goes wrong", has_table=False)
+    watch.add_argument("--precision", action="store_true", help="also measure how far the numbers are from float32")
+    watch.add_argument("command", nargs=argparse.REMAINDER, metavar="-- COMMAND", help="such as: -- python train.py")
     fix = command("fix", _fix, "run a command, and write its repairs into the source as a diff", has_table=False)
     fix.add_argument("--write", action="store_true", help="apply the edits, and prove them by running again")
     fix.add_argument("command", nargs=argparse.REMAINDER, metavar="-- COMMAND", help="such as: -- python train.py")
@@ -178,7 +178,7 @@ def _verify(args: argparse.Namespace) -> int:
 
 
 def _diagnose(args: argparse.Namespace) -> int:
-    return diagnose.run(_command_in(args, "diagnose"))
+    return diagnose.run(_command_in(args, "diagnose"), args.precision)
 
 
 def _fix(args: argparse.Namespace) -> int:

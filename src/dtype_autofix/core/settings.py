@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 MODES = ("on", "off", "all", "strict")
 FINDINGS_VARIABLE = "DTYPE_AUTOFIX_FINDINGS"
+SHADOWS_VARIABLE = "DTYPE_AUTOFIX_SHADOWS"
 FIX_VARIABLE = "DTYPE_AUTOFIX_FIX_RECORDS"
 _OFF = ("off", "0", "false", "no")  # The import hook has copies of these three, since it may not import this.
 
@@ -21,6 +22,8 @@ class Settings(NamedTuple):
     """Where the processes that `diagnose` has started leave what they find. It is None in any other process."""
     fix_file: str | None
     """The same for `fix`."""
+    has_shadows: bool
+    """Whether `diagnose` was given `--precision`."""
     mistakes: tuple[str, ...]
     """One warning for each value that was not understood."""
 
@@ -45,7 +48,7 @@ def read(patch_ids: Collection[str], environ: Mapping[str, str] = os.environ) ->
     # Absolute, because the job may change directory before its first repair.
     log_folder = os.path.abspath(os.path.expanduser(folder)) if folder else None
     files = environ.get(FINDINGS_VARIABLE), environ.get(FIX_VARIABLE)
-    return Settings(mode, disabled, enabled, log_folder, *files, tuple(mistakes))
+    return Settings(mode, disabled, enabled, log_folder, *files, bool(environ.get(SHADOWS_VARIABLE)), tuple(mistakes))
 
 
 def unknown_id(name: str, known: Collection[str]) -> str:

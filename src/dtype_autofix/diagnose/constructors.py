@@ -43,6 +43,8 @@ def _check_numbers(call: Call) -> None:
         exact = call.replace(dtype=torch.float64, device="cpu").run().detach().to(result.device, torch.float32)
         resume = mode.leave()
         try:
+            if follow := mode.shadows and mode.shadows.prepare(_CAST, (exact,), {"dtype": result.dtype}):
+                follow(result.detach())
             mode.check([operators.Step(operator, (exact,), {"dtype": result.dtype})], result.detach())
         finally:
             resume()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode
@@ -12,6 +12,9 @@ from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode
 from dtype_autofix.context import dynamo
 from dtype_autofix.diagnose import (
     findings,
+    float64_spread,
+    float_masks,
+    imaginary_parts,
     lost_updates,
     no_gradient,
     nonfinite,
@@ -25,9 +28,32 @@ from dtype_autofix.diagnose import (
 )
 from dtype_autofix.intercept.guard import FAILED, guarded
 
-_CHECKS = (origins, no_gradient, whole_numbers, wrapped_integers, lost_updates, running_statistics, nonfinite)
+_CHECKS = (
+    origins,
+    no_gradient,
+    whole_numbers,
+    wrapped_integers,
+    lost_updates,
+    running_statistics,
+    nonfinite,
+    float64_spread,
+    float_masks,
+    imaginary_parts,
+)
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _depth = torch._C._len_torch_dispatch_stack
+
+
+class Shadows(Protocol):
+    def prepare(self, function: Any, args: Any, kwargs: Any) -> Callable[[Any], Any] | None:
+        """Before an operator runs. What this returns is then given the result."""
+
+    def make_room(self, error: Exception) -> bool:
+        """Whether they have freed memory for an operator that has failed with this error."""
+
+
+shadows: Shadows | None = None
+"""Only `--precision` has them."""
 
 
 class Watcher(TorchDispatchMode):
@@ -45,18 +71,29 @@ class Watcher(TorchDispatchMode):
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, operator = kwargs or {}, operators.of(function)
         # Any mode that is left is one of torch's own tracers, which would record the checks.
-        if operator is None or _depth() or (types and _has_a_subclass(types)):
+        if _depth() or (operator and types and _has_a_subclass(types)):
+            return function(*args, **kwargs)
+        if operator is None:
+            if shadows:
+                shadows.prepare(function, args, kwargs)
             return function(*args, **kwargs)
         if operator.is_composite and operators.are_dense(args):
             return self._in_parts(operator, args, kwargs)
         if operator.is_a_view:
             return function(*args, **kwargs)
         steps = guarded("diagnose", _prepare, operator, args, kwargs)
+        follow = shadows and shadows.prepare(function, args, kwargs)
         try:
             result = function(*args, **kwargs)
         except Exception as error:
-            guarded("diagnose", origins.keep_refusal, error, args)
-            raise
+            follow = None  # It holds twins.
+            # An operator for lists may have written to some of them already.
+            if not (shadows and shadows.make_room(error)) or (operator.is_for_lists and operator.is_in_place):
+                guarded("diagnose", origins.keep_refusal, error, args)
+                raise
+            result = function(*args, **kwargs)
+        if follow:
+            follow(result)
         if steps and steps is not FAILED:
             guarded("diagnose", check, steps, result)
         return result

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from dtype_autofix.diagnose import batches, causes, overflow, places, scalers, tags, zero_constants
+from dtype_autofix.diagnose import batches, causes, operators, overflow, places, scalers, tags, zero_constants
 from dtype_autofix.diagnose.causes import Cause
 from dtype_autofix.diagnose.findings import Finding
 from dtype_autofix.diagnose.operators import Step
@@ -20,17 +20,11 @@ _FACTORIES = """
     full_like new_full scalar_tensor lift_fresh zero fill rand rand_like randn randn_like uniform normal bernoulli
     exponential eye set resize view
 """
-# These only move values, pick among them or keep them in a range.
-_HARMLESS = """
-    clone cat stack index index_select gather embedding where masked_fill masked_scatter index_put scatter
-    constant_pad_nd repeat flip roll tril triu neg abs relu clamp clamp_min clamp_max maximum minimum max min amax amin
-    topk sort sin cos tanh sigmoid round floor ceil sign nan_to_num slice_backward select_backward threshold_backward
-    max_pool2d_with_indices amp_foreach_non_finite_check_and_unscale
-"""
+# These keep values in a range.
+_BOUNDED = "sin cos tanh sigmoid round floor ceil sign amp_foreach_non_finite_check_and_unscale"
 # In float32 and bfloat16 the other in-place operators are not checked. They are most of an optimizer's step.
 _IN_PLACE_WITH_A_DOMAIN = ("div", "addcdiv", "sqrt", "rsqrt", "log", "log2", "log1p", "pow", "acos", "asin", "atanh")
-_IS_A_FACTORY, _IS_HARMLESS = frozenset(_FACTORIES.split()), frozenset(_HARMLESS.split())
-_CASTS = ("to_copy", "copy")
+_IS_A_FACTORY, _IS_HARMLESS = frozenset(_FACTORIES.split()), operators.MOVING.union(_BOUNDED.split())
 _LONGEST_WAY_OF_A_ZERO = 8
 _NAN_BY_HAND = "look for 0 / 0, 0 * inf, the root or log of a negative number, or a row that is all masked."
 _ROUNDED_EARLIER = " If the program is finite in float32, an earlier step has rounded an operand to 0 or 1."
@@ -112,7 +106,7 @@ def _can_be_first(step: Step, output: Tensor) -> bool:
     name = step.operator.name
     if name in _IS_A_FACTORY or _is_harmless(step) or not step.inputs:
         return name == "arange" and output.dtype is torch.float16
-    if name in _CASTS:
+    if name in operators.CASTS:
         is_narrowed = output.dtype is torch.float16 and step.inputs[-1].dtype is not torch.float16
         return is_narrowed and step.tags[-1] is not tags.UNWRITTEN
     return not step.operator.is_in_place or step.before is not None or step.sum_before is not None

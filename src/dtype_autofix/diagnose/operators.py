@@ -14,6 +14,15 @@ from dtype_autofix.diagnose import findings
 
 _KERNELS = ("CPU", "CUDA", "MPS", "XPU", "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
 _MAKING_A_DTYPE = ("aten::lift_fresh", "aten::view.dtype")
+_WRITTEN_UNDECLARED = ("running_mean", "running_var")
+CASTS = ("to_copy", "copy")
+_MOVING = """
+    clone cat stack index index_select gather embedding where masked_fill masked_scatter index_put scatter
+    constant_pad_nd repeat flip roll tril triu neg abs relu clamp clamp_min clamp_max maximum minimum max min amax amin
+    topk sort nan_to_num slice_backward select_backward threshold_backward max_pool2d_with_indices
+"""
+MOVING = frozenset(_MOVING.split())
+"""These only move values or pick among them."""
 
 
 class Operator(NamedTuple):
@@ -28,6 +37,13 @@ class Operator(NamedTuple):
     is_random: bool
     autocast_devices: tuple[str, ...]
     """Those on which autocast has a rule for it."""
+    is_an_in_place_view: bool
+    parameters: tuple[str, ...]
+    written: tuple[str, ...]
+    """The parameters that it may write to."""
+
+    def by_name(self, args: Any, kwargs: Any) -> dict[str, Any]:
+        return {**dict(zip(self.parameters, args)), **kwargs}
 
 
 _by_id: dict[int, Operator | None] = {}
@@ -50,6 +66,8 @@ def _describe(function: Any) -> Operator | None:
         return None
     writes = [bool(each.alias_info and each.alias_info.is_write) for each in schema.arguments]
     has_alias = any(each.alias_info for each in schema.returns) or name == "_unsafe_view"
+    parameters = tuple(each.name for each in schema.arguments)
+    undeclared = () if "backward" in name else _WRITTEN_UNDECLARED
 
     def has_kernel(key: str) -> bool:
         return torch._C._dispatch_has_kernel_for_dispatch_key(function.name(), key)
@@ -64,6 +82,9 @@ def _describe(function: Any) -> Operator | None:
         is_composite=has_kernel("CompositeImplicitAutograd") and not any(map(has_kernel, _KERNELS)),
         is_random=torch.Tag.nondeterministic_seeded in function.tags,
         autocast_devices=tuple(device for device in ("cpu", "cuda") if has_kernel(f"Autocast{device.upper()}")),
+        is_an_in_place_view=torch.Tag.inplace_view in function.tags,
+        parameters=parameters,
+        written=tuple(each for each, is_written in zip(parameters, writes) if is_written or each in undeclared),
     )
 
 

@@ -48,10 +48,10 @@ def in_backward() -> bool:
 
 def here() -> Place:
     if not in_backward():
-        return _on_the_stack()
+        return on_the_stack()
     number = torch._C._current_autograd_node()._sequence_nr() if _next_node else -2
     forward = _forward_places[number % _MOST_NODES] if _node_numbers[number % _MOST_NODES] == number else None
-    return (forward or _on_the_stack())._replace(is_backward=True)
+    return (forward or on_the_stack())._replace(is_backward=True)
 
 
 def remember_for_backward(inputs: list[Tensor]) -> None:
@@ -59,10 +59,10 @@ def remember_for_backward(inputs: list[Tensor]) -> None:
     if _next_node and (torch.is_grad_enabled() or any(tensor.requires_grad for tensor in inputs)):
         number = _next_node() - 1
         if number >= 0 and _node_numbers[number % _MOST_NODES] != number:
-            _node_numbers[number % _MOST_NODES], _forward_places[number % _MOST_NODES] = number, _on_the_stack()
+            _node_numbers[number % _MOST_NODES], _forward_places[number % _MOST_NODES] = number, on_the_stack()
 
 
-def _on_the_stack() -> Place:
+def on_the_stack() -> Place:
     user = caller = innermost = outermost = None
     for frame in stack.frames():
         code = frame.f_code
@@ -118,3 +118,17 @@ def is_in_an_optimizer() -> bool:
         frame.f_code.co_name == "wrapper" and stack.module_name(frame) == "torch.optim.optimizer"
         for frame in stack.frames()
     )
+
+
+def is_in_a_closure() -> bool:
+    """That of an optimizer's step."""
+    return any(frame.f_code.co_name == "run_and_arrive" and stack.is_ours(frame) for frame in stack.frames())
+
+
+def member_being_cast() -> str:
+    """The weight or buffer that a layer's `to`, `half` or the like is casting now, if any."""
+    for frame in stack.frames():
+        if frame.f_code.co_name == "_apply" and stack.module_name(frame) == "torch.nn.modules.module":
+            variables = stack.variables_of(frame)
+            return f"{type(variables.get('self')).__name__}.{variables.get('key')}"
+    return ""

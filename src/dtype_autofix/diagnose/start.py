@@ -8,13 +8,12 @@ import functools
 import os
 import threading
 from collections.abc import Callable, Iterator
-from multiprocessing import util
 from types import ModuleType
 from typing import Any
 
 from dtype_autofix.advice import crashes
 from dtype_autofix.context import dynamo
-from dtype_autofix.core import engine, events
+from dtype_autofix.core import engine, events, registry
 from dtype_autofix.core.gates import has_release
 from dtype_autofix.diagnose import causes, constructors, findings, loaders, mode, optimizer_state, origins, scalers
 from dtype_autofix.intercept import faults, targets
@@ -40,14 +39,11 @@ def watch_this_process() -> None:
     engine.when_imported("torch._dynamo", _pause_in_compiled_code)
     engine.when_imported("torch.export", _pause_in_export)
     atexit.register(mode.enter())
-    atexit.register(causes.tell_all)
-    # A worker of multiprocessing may end without atexit, and it begins by dropping its parent's finalizers.
-    _tell_at_the_end()
-    util.register_after_fork(causes, _tell_at_the_end)
+    findings.at_the_end(causes.tell_all)
+    if registry.current_settings().has_shadows:
+        from dtype_autofix.diagnose.precision import audit
 
-
-def _tell_at_the_end(*_: Any) -> None:
-    util.Finalize(None, causes.tell_all, exitpriority=1)
+        audit.start()
 
 
 def _pause() -> Callable[[], Any]:

@@ -39,10 +39,10 @@ class Table:
         if address not in _storages:
             _storages[address] = StorageWeakRef(tensor.untyped_storage())
             if len(_storages) > _next_sweep:
-                _forget_freed_storages()
+                forget_freed_storages()
 
 
-def _forget_freed_storages() -> None:
+def forget_freed_storages() -> None:
     global _next_sweep
     for address, reference in list(_storages.items()):
         if reference.expired():

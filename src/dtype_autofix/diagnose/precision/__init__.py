@@ -1,0 +1,1 @@
+"""Gives half-precision values a float32 shadow. Only `dtype-autofix diagnose --precision` imports this."""

@@ -1,0 +1,105 @@
+"""Connects the shadows to the dispatch mode and to torch, and stops them when memory runs out."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from dtype_autofix.context import dynamo
+from dtype_autofix.diagnose import findings, mode, operators
+from dtype_autofix.diagnose.precision import exits, following, ledger, twins
+from dtype_autofix.intercept import optimizers, rules
+from dtype_autofix.intercept.calls import Call
+from dtype_autofix.intercept.guard import is_out_of_memory, warn_of_failure
+from dtype_autofix.output.text import say
+
+_LABEL = "diagnose --precision"
+_READS = {"Tensor.tolist": "tolist()", "Tensor.numpy": "numpy()", "Tensor.__repr__": "the printed tensor"}
+
+
+class _Shadows:
+    def prepare(self, function: Any, args: Any, kwargs: Any) -> Callable[[Any], Any] | None:
+        if operator := operators.of(function):
+            finish = _safely(following.prepare, operator, args, kwargs)
+            return finish and functools.partial(_safely, finish)
+        if "c10d" in getattr(function, "namespace", ""):
+            _safely(exits.at_a_collective, args)
+        return None
+
+    def make_room(self, error: Exception) -> bool:
+        if is_out_of_memory(error) and mode.shadows:
+            mode.shadows = None
+            twins.drop_all()
+            say(
+                f"{_LABEL} has stopped, because its shadows ran out of memory. The program goes on. Try a smaller batch."
+            )
+            findings.cannot_watch("precision after its shadows ran out of memory")
+            return True
+        return False
+
+
+_SHADOWS = _Shadows()
+
+
+def _safely(function: Callable[..., Any], *args: Any) -> Any:
+    """After a failure, a twin may hold anything."""
+    if not mode.shadows:
+        return None
+    try:
+        with torch._C.DisableTorchFunction():
+            return function(*args)
+    except Exception as error:
+        if not _SHADOWS.make_room(error):
+            twins.drop_all()
+            warn_of_failure(_LABEL, error)
+            findings.cannot_watch("precision where it failed")
+        return None
+
+
+def _outside_the_mode(function: Callable[..., None], *args: Any) -> None:
+    if mode.is_on():
+        resume = mode.leave()
+        try:
+            _safely(function, *args)
+        finally:
+            resume()
+
+
+@dynamo.skip_frames_of
+def _after_a_layer(layer: Any, args: Any, output: Any) -> None:
+    if not dynamo.is_tracing():
+        dynamo.call_without_dynamo(_outside_the_mode, exits.at_a_layers_end, layer, output)
+
+
+def _before_a_read(what: str, call: Call) -> None:
+    _outside_the_mode(exits.at_a_read, call.args[0], what)
+
+
+def _is_watched(*_: Any, **__: Any) -> bool:
+    return mode.is_on()
+
+
+def start() -> None:
+    mode.shadows = _SHADOWS
+    torch.nn.modules.module.register_module_forward_hook(_after_a_layer)
+    changes = [
+        *(
+            rules.before(torch, {path: "self"}, functools.partial(_before_a_read, what), when=_is_watched)
+            for path, what in _READS.items()
+        ),
+        rules.before(
+            torch.autograd,
+            "backward",
+            lambda call: _outside_the_mode(exits.at_backward, call.get("tensors")),
+            when=_is_watched,
+        ),
+        optimizers.before_update(lambda call: _outside_the_mode(exits.at_a_step, call.args[0]), when=_is_watched),
+    ]
+    for change in changes:
+        change.apply(_LABEL)
+    findings.at_the_end(ledger.close)
+
+

@@ -1,0 +1,106 @@
+"""What a shadow remembers of its past: where its error grew the most, and where its operands had been rounded."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+
+from dtype_autofix.core.callsites import CallSite
+from dtype_autofix.diagnose import operators, places
+from dtype_autofix.diagnose.precision import drift
+from dtype_autofix.numerics import casting
+
+_EARLIER_LINES = 2
+_ROUNDING_IN_EPSILONS = 0.2
+"""The RMS of one rounding."""
+_NOISE = 1000.0
+"""A shadow that is this many times smaller than the error is no more than float32's own rounding."""
+_ADDING = ("add", "sub", "rsub")
+
+
+class Rounding:
+    is_blamed = False
+
+    def __init__(self, place: places.Place, dtype: torch.dtype, is_a_cast: bool, earlier: Rounding | None) -> None:
+        self.place, self.dtype, self.is_a_cast = place, dtype, is_a_cast
+        self.member = places.member_being_cast() if is_a_cast and not place.layer else ""
+        lines = dict.fromkeys((earlier.place.site, *earlier.earlier_lines)) if earlier else {}
+        self.earlier_lines: tuple[CallSite, ...] = tuple(each for each in lines if each != place.site)[:_EARLIER_LINES]
+
+
+class Growth(NamedTuple):
+    """The operators that have run in a row at one place. In a running total, no single one of them stands out."""
+
+    place: places.Place
+    drift_before: float
+    gain: float
+    operator: str
+    """The one among them with the largest gain. The next two fields are about it too."""
+    operators_gain: float
+    rounding: Rounding
+
+
+class History(NamedTuple):
+    drift: drift.Drift
+    rounding: Rounding
+    latest: Growth
+    blamed: Growth
+    is_a_gradient: bool
+    is_zero: bool
+    """The true value is 0 as far as float32 can tell, so a relative drift has no meaning."""
+
+    @property
+    def is_lost(self) -> bool:
+        return not self.is_zero and self.drift.share > drift.limit(self.is_a_gradient)
+
+
+def of_result(name: str, dtype: torch.dtype, measured: drift.Drift, operands: list[History]) -> History:
+    place, share = places.here(), measured.share
+    is_a_gradient = place.is_backward or any(each.is_a_gradient for each in operands)
+    if name in _ADDING:  # A term that is too small to matter may have any drift.
+        operands = [each for each in operands if 16 * _mean_error(each.drift) >= _mean_error(measured)] or operands
+    worst = max(operands, key=lambda each: each.drift.share, default=None)
+    rounding = _rounding_after(name, dtype, place, worst)
+    latest = _growth_at(
+        place, name, share, operands, worst.rounding if worst and not _is_new_cast(rounding, worst) else rounding
+    )
+    if worst and worst.is_lost and share > drift.limit(is_a_gradient):  # What follows from a loss is no new cause.
+        blamed = worst.blamed
+    else:
+        blamed = max([latest, *(_what_is_left(each.blamed, share) for each in operands)], key=lambda each: each.gain)
+    stays_zero = worst is not None and worst.is_zero and share > min(worst.drift.share, 1) / 2
+    return History(measured, rounding, latest, blamed, is_a_gradient, stays_zero or share > _NOISE)
+
+
+def _mean_error(measured: drift.Drift) -> float:
+    return measured.error / max(measured.values, 1)
+
+
+def _is_new_cast(rounding: Rounding, worst: History) -> bool:
+    return rounding.is_a_cast and rounding is not worst.rounding
+
+
+def _rounding_after(name: str, dtype: torch.dtype, place: places.Place, worst: History | None) -> Rounding:
+    if worst and (dtype not in casting.HALVES or name in operators.MOVING):
+        return worst.rounding
+    return Rounding(place, dtype, name in operators.CASTS, worst.rounding if worst else None)
+
+
+def _growth_at(place: places.Place, name: str, share: float, operands: list[History], rounding: Rounding) -> Growth:
+    ordinary = _ROUNDING_IN_EPSILONS * torch.finfo(rounding.dtype).eps
+    before = max(
+        [ordinary, *(each.latest.drift_before if each.latest.place == place else each.drift.share for each in operands)]
+    )
+    own_gain = share / max([ordinary, *(each.drift.share for each in operands)])
+    in_a_row = [each.latest for each in operands if each.latest.place == place]
+    steepest = max(
+        [Growth(place, before, 0, name, own_gain, rounding), *in_a_row], key=lambda each: each.operators_gain
+    )
+    return steepest._replace(drift_before=before, gain=share / before)
+
+
+def _what_is_left(growth: Growth, share: float) -> Growth:
+    """An error that has been diluted since counts for less."""
+    left = share / growth.drift_before
+    return growth._replace(gain=left) if left < growth.gain else growth
