@@ -158,6 +158,13 @@ def false_alarms(session):
 
 
 @nox.session
+def drifts(session):
+    """Run healthy models under diagnose --precision, and hold its figures against reruns in float32."""
+    install_stack(session, "current")
+    session.run("python", "tools/drifts.py", *session.posargs)
+
+
+@nox.session
 def newest(session):
     """The patches, on the newest release of each library."""
     install_stack(session, "newest")

@@ -13,11 +13,12 @@ from collections import Counter
 from pathlib import Path
 
 PRECISIONS = ("float32", "bfloat16", "autocast")
+COMMANDS = {"diagnose": ["diagnose"], "precision": ["diagnose", "--precision"]}
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--mode", default="all", choices=["on", "all", "diagnose"], help="what to compare with off")
+    parser.add_argument("--mode", default="all", choices=["on", "all", *COMMANDS], help="what to compare with off")
     parser.add_argument("--sample", type=int, help="take this many subjects of each kind, and not all")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--only", nargs="+", default=[], metavar="SUBJECT", help="such as model/llama, or op for all")
@@ -40,8 +41,9 @@ def start_worker(mode, path):
     variables = {"DTYPE_AUTOFIX": mode, "OMP_NUM_THREADS": "1", "PYTHONHASHSEED": "0", "HF_HUB_OFFLINE": "1"}
     variables["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
     command = [sys.executable, *sys.argv, "--worker", path]
-    if mode == "diagnose":
-        command, variables["DTYPE_AUTOFIX"] = [sys.executable, "-m", "dtype_autofix", "diagnose", "--", *command], "on"
+    if mode in COMMANDS:
+        command = [sys.executable, "-m", "dtype_autofix", *COMMANDS[mode], "--", *command]
+        variables["DTYPE_AUTOFIX"] = "on"
     return subprocess.Popen(command, env={**os.environ, **variables})
 
 

@@ -1,13 +1,17 @@
 """Times a training step of a 135M model under diagnose, beside the two tools that it replaces.
 
 The contenders take turns in one process, so that the machine's noise cancels. It fails where diagnose is over its bar.
+`shadows` measures `--precision` on the bfloat16 step. It uses a process for each contender, to see their peak memory.
 """
 
 import argparse
 import contextlib
 import copy
+import functools
 import gc
+import json
 import os
+import resource
 import statistics
 import subprocess
 import sys
@@ -18,6 +22,8 @@ import warnings
 from dtype_autofix.core.settings import FINDINGS_VARIABLE
 
 BAR, ROUNDS = 2.0, 7
+SHADOWS_TIME_BAR, SHADOWS_MEMORY_BAR, SHADOWS_GROWTH_BAR = 8.0, 4.0, 1.05
+DIAGNOSE = [sys.executable, "-m", "dtype_autofix", "diagnose"]
 PRECISIONS = ("float32", "bfloat16", "autocast")
 
 
@@ -74,16 +80,57 @@ def memory():
     return heaps[2] - heaps[1] < 2**19
 
 
+def steps_alone(tokens, device):
+    """Prints the seconds and the peak memory so far, for each step."""
+    import torch
+
+    import workloads
+
+    step, rows = workloads.train(workloads.llama("135m", device).bfloat16(), False, tokens), []
+    for _ in range(1 + ROUNDS):
+        start = time.perf_counter()
+        step()
+        torch.get_device_module(device).synchronize()
+        peak = (
+            torch.cuda.max_memory_allocated()
+            if device == "cuda"
+            else 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        )
+        rows.append((time.perf_counter() - start, peak))
+    print(json.dumps(rows))
+
+
+def shadows(tokens, device):
+    alone = [sys.executable, __file__, "--alone", f"--tokens={tokens}", f"--device={device}"]
+    starts = {"plain": [], "diagnose": [*DIAGNOSE, "--"], "--precision": [*DIAGNOSE, "--precision", "--"]}
+    variables = {name: value for name, value in os.environ.items() if name != FINDINGS_VARIABLE}
+    figures = {}
+    for name, start in starts.items():
+        rows = json.loads(subprocess.check_output([*start, *alone], env=variables, stderr=subprocess.DEVNULL))
+        figures[name] = seconds, peak, growth = (
+            statistics.median(row[0] for row in rows[1:]),
+            rows[-1][1],
+            rows[-1][1] / rows[3][1],
+        )
+        print(f"bfloat16, {name}: {seconds:.2f} s, {peak / 2**20:,.0f} MiB, {growth:.3f} times that after four steps")
+    time_ratio, memory_ratio, _ = (ours / plain for ours, plain in zip(figures["--precision"], figures["plain"]))
+    print(f"--precision takes {time_ratio:.2f} times the time, and {memory_ratio:.2f} times the memory")
+    return time_ratio <= SHADOWS_TIME_BAR and memory_ratio <= SHADOWS_MEMORY_BAR and growth <= SHADOWS_GROWTH_BAR
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="NAME", help=f"of {', '.join(PRECISIONS)}, memory")
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"of {', '.join(PRECISIONS)}, memory, shadows")
     parser.add_argument("--tokens", type=int, default=128)
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
+    parser.add_argument("--alone", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
-    if unknown := set(options.names) - {*PRECISIONS, "memory"}:
+    if options.alone:
+        sys.exit(steps_alone(options.tokens, options.device))
+    if unknown := set(options.names) - {*PRECISIONS, "memory", "shadows"}:
         parser.error(f"no benchmark is called {', '.join(unknown)}")
     if FINDINGS_VARIABLE not in os.environ:
-        command = [sys.executable, "-m", "dtype_autofix", "diagnose", "--", sys.executable, "-u", *sys.argv]
+        command = [*DIAGNOSE, "--", sys.executable, "-u", *sys.argv]
         sys.exit(subprocess.call(command, env={**os.environ, "OMP_NUM_THREADS": "1"}))
 
     import torch  # noqa: F401 (importing it starts the watch)
@@ -92,7 +139,9 @@ if __name__ == "__main__":
 
     mode.leave()
     warnings.simplefilter("ignore")
-    names = options.names or ["float32", "memory"]  # Many CPUs are too slow in bfloat16 to show a cost.
-    verdicts = {name: memory() if name == "memory" else times(name, options.tokens, options.device) for name in names}
+    names = options.names or ["float32", "memory", "shadows"]  # Many CPUs are too slow in bfloat16 to show a cost.
+    benchmarks = {name: functools.partial(times, name, options.tokens, options.device) for name in PRECISIONS}
+    benchmarks.update(memory=memory, shadows=functools.partial(shadows, options.tokens, options.device))
+    verdicts = {name: benchmarks[name]() for name in names}
     if over := [name for name in names if not verdicts[name]]:
         sys.exit(f"over the bar: {', '.join(over)}")

@@ -7,6 +7,7 @@ weights, inputs and seed, is also beyond the limit in its first forward or its f
 import argparse
 import contextlib
 import io
+import itertools
 import json
 import os
 import statistics
@@ -73,17 +74,20 @@ def results_of(name, precision, device):
     """The outputs in eval mode by name, without padding, and the first gradients."""
     import torch
 
+    import subjects
+
     model, inputs = build(name, precision, device)
     mask, is_mixed = inputs.get("attention_mask"), precision == "float16 autocast"
     with torch.autocast(device, torch.float16, enabled=is_mixed):
         outputs = model.eval()(**inputs)
-        scale, loss = 2.0**10 if is_mixed else 1.0, first_result(model.train()(**inputs))
+        scale, loss = 2.0**8 if is_mixed else 1.0, first_result(model.train()(**inputs))
     (loss * scale).backward()
-    results = {
-        name: each[mask != 0] if mask is not None and each.dim() > 2 and each.shape[:2] == mask.shape else each
-        for name, each in (outputs.items() if isinstance(outputs, dict) else ())
-        if isinstance(each, torch.Tensor) and each.is_floating_point()
-    }
+    results = {}
+    for name, value in outputs.items() if isinstance(outputs, dict) else ():
+        floats = [each for each in subjects.tensors_in(value) if each.is_floating_point()]
+        for number, each in enumerate(floats):
+            is_padded = mask is not None and each.dim() > 2 and each.shape[:2] == mask.shape
+            results[f"{name}{number or ''}"] = each[mask != 0] if is_padded else each
     gradients = [each.grad.flatten().float() / scale for each in model.parameters() if each.grad is not None]
     return {**{name: each.detach().float() for name, each in results.items()}, "gradients": torch.cat(gradients)}
 
@@ -103,29 +107,36 @@ def check(only, device):
     warnings.simplefilter("ignore")
     tally, drifts, ratios = Counter(), defaultdict(list), []
     names = [*sorted(name.removeprefix("model/") for name in subjects.models()), *PRETRAINED]
-    for name in (each for each in names if (not only or each in only) and (each in PRETRAINED or subjects.toy_sizes(each))):
-        for precision in PRECISIONS:
-            try:
-                (found, records), rerun = watched_run(name, precision, device), rerun_drifts(name, precision, device)
-            except Exception as error:
-                print(f"{name}, {precision}: raises {error!r:.200}")
-                tally["runs that raise"] += 1
-                continue
-            worst = {kind: max((each["drift"] for each in records if ("gradients" in each["place"]) == (kind == "gradients")), default=0) for kind in ("values", "gradients")}
-            for kind, share in worst.items():
-                drifts[precision, kind].append(share)
-            for key in {"logits", "last_hidden_state"} & rerun.keys():
-                ratios += [each["drift"] / rerun[key] for each in records if f"the {key} " in each["place"] and rerun[key] > 0][:1]
-            is_true = any(not share <= drift.limit(key == "gradients") for key, share in rerun.items())
-            tally["clean runs" if not found else "runs with a true finding" if is_true else "false alarms"] += 1
-            if found or name in PRETRAINED:
-                by_rerun = ", ".join(f"{key} {share:.1%}" for key, share in rerun.items())
-                print(f"{name}, {precision}: values {worst['values']:.1%}, gradients {worst['gradients']:.1%}; rerun: {by_rerun}", *found, sep="\n  ", flush=True)
+    for name, precision in itertools.product(only or names, PRECISIONS):
+        if name not in PRETRAINED and not subjects.toy_sizes(name):
+            continue
+        try:
+            (found, records), rerun = watched_run(name, precision, device), rerun_drifts(name, precision, device)
+        except Exception as error:
+            print(f"{name}, {precision}: raises {error!r:.200}")
+            tally["runs that raise"] += 1
+            continue
+        worst = {"values": 0.0, "gradients": 0.0}
+        for record in records:
+            kind = "gradients" if "gradients" in record["place"] else "values"
+            worst[kind] = max(worst[kind], record["drift"])
+        for kind, share in worst.items():
+            drifts[precision, kind].append(share)
+        for key in {"logits", "last_hidden_state"} & {key for key, share in rerun.items() if share > 0}:
+            ratios += [each["drift"] / rerun[key] for each in records if f"the {key} " in each["place"]][:1]
+        is_true = any(share > drift.limit(key == "gradients") for key, share in rerun.items())
+        tally["clean runs" if not found else "runs with a true finding" if is_true else "false alarms"] += 1
+        if found or name in PRETRAINED:
+            print(f"{name}, {precision}: {listed(worst)}; rerun: {listed(rerun)}", *found, sep="\n  ", flush=True)
     for (precision, kind), shares in drifts.items():
         print(f"{precision}, {kind}: {spread(shares, '.2%')}")
     print(f"an output's drift over that of the rerun: {spread(ratios, '.2f')}")
     print(", ".join(f"{count} {what}" for what, count in sorted(tally.items())))
     return int(tally["false alarms"] > MOST_FALSE_ALARMS * tally.total() or not tally["clean runs"])
+
+
+def listed(shares):
+    return ", ".join(f"{name} {share:.1%}" for name, share in shares.items())
 
 
 def spread(numbers, form):

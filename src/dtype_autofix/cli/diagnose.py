@@ -69,6 +69,6 @@ def drift_table(records: list[dict[str, Any]]) -> list[str]:
         drifts.setdefault(record["place"], record["drift"])
     if not drifts:
         return [_NOTHING_COMPARED]
-    rows = [f"{drift:8,.{2 if drift < 0.001 else 1}%}  {place}" for place, drift in drifts.items()]
+    rows = [f"{drift:9,.{2 if drift < 0.001 else 1}%}  {place}" for place, drift in drifts.items()]
     rest = [f"and {len(rows) - _MOST_ROWS} more with less drift."] if rows[_MOST_ROWS:] else []
     return ["drift from float32, worst first:", *rows[:_MOST_ROWS], *rest]

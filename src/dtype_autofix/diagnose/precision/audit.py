@@ -17,7 +17,13 @@ from dtype_autofix.intercept.guard import is_out_of_memory, warn_of_failure
 from dtype_autofix.output.text import say
 
 _LABEL = "diagnose --precision"
-_READS = {"Tensor.tolist": "tolist()", "Tensor.numpy": "numpy()", "Tensor.__repr__": "the printed tensor"}
+_READS = {
+    "Tensor.tolist": "tolist()",
+    "Tensor.numpy": "numpy()",
+    "Tensor.__repr__": "the printed tensor",
+    "save": "what is saved",
+}
+_STOPPED = f"{_LABEL} has stopped, because its shadows ran out of memory. The program goes on. Try a smaller batch."
 
 
 class _Shadows:
@@ -33,9 +39,7 @@ class _Shadows:
         if is_out_of_memory(error) and mode.shadows:
             mode.shadows = None
             twins.drop_all()
-            say(
-                f"{_LABEL} has stopped, because its shadows ran out of memory. The program goes on. Try a smaller batch."
-            )
+            say(_STOPPED)
             findings.cannot_watch("precision after its shadows ran out of memory")
             return True
         return False
@@ -74,8 +78,8 @@ def _after_a_layer(layer: Any, args: Any, output: Any) -> None:
         dynamo.call_without_dynamo(_outside_the_mode, exits.at_a_layers_end, layer, output)
 
 
-def _before_a_read(what: str, call: Call) -> None:
-    _outside_the_mode(exits.at_a_read, call.args[0], what)
+def _show_first_argument(look: Callable[[Any], None], call: Call) -> None:
+    _outside_the_mode(look, call.get(call.names[0]))
 
 
 def _is_watched(*_: Any, **__: Any) -> bool:
@@ -85,21 +89,10 @@ def _is_watched(*_: Any, **__: Any) -> bool:
 def start() -> None:
     mode.shadows = _SHADOWS
     torch.nn.modules.module.register_module_forward_hook(_after_a_layer)
-    changes = [
-        *(
-            rules.before(torch, {path: "self"}, functools.partial(_before_a_read, what), when=_is_watched)
-            for path, what in _READS.items()
-        ),
-        rules.before(
-            torch.autograd,
-            "backward",
-            lambda call: _outside_the_mode(exits.at_backward, call.get("tensors")),
-            when=_is_watched,
-        ),
-        optimizers.before_update(lambda call: _outside_the_mode(exits.at_a_step, call.args[0]), when=_is_watched),
-    ]
-    for change in changes:
-        change.apply(_LABEL)
+    looks: dict[str, Any] = {path: functools.partial(exits.at_a_read, what) for path, what in _READS.items()}
+    for path, look in {**looks, "autograd.backward": exits.at_backward}.items():
+        table = {path: "self" if path.startswith("Tensor.") else ""}
+        rules.before(torch, table, functools.partial(_show_first_argument, look), when=_is_watched).apply(_LABEL)
+    at_a_step = functools.partial(_show_first_argument, exits.at_a_step)
+    optimizers.before_update(at_a_step, when=_is_watched).apply(_LABEL)
     findings.at_the_end(ledger.close)
-
-

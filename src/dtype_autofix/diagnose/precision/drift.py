@@ -37,7 +37,7 @@ def limit(is_a_gradient: bool) -> float:
 
 
 def pooled(drifts: Iterable[Drift]) -> Drift:
-    return Drift(*map(sum, zip(*drifts)))  # type: ignore[arg-type]
+    return Drift(*map(sum, zip(*drifts)))
 
 
 def of_all(real: Tensor, shadow: Tensor) -> Drift:

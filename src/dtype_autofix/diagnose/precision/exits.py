@@ -38,9 +38,9 @@ def _items(value: Any) -> list[tuple[Any, Any]]:
     return list(zip(getattr(value, "_fields", range(len(value))), value)) if isinstance(value, (list, tuple)) else []
 
 
-def at_a_read(tensor: Any, what: str) -> None:
-    if _is_plain(tensor) and not updates.is_in_a_step():
-        ledger.read(tensor.detach(), what)
+def at_a_read(what: str, value: Any) -> None:
+    if not updates.is_in_a_step():
+        ledger.read((tensor for _, tensor in _fields(value)), what)
 
 
 def at_a_layers_end(layer: Any, output: Any) -> None:
@@ -52,18 +52,14 @@ def at_a_layers_end(layer: Any, output: Any) -> None:
     mask = stack.variables_of(call).get("kwargs", {}).get("attention_mask")
     for name, tensor in _fields(output):
         is_padded = _is_plain(mask) and mask.dim() == 2 and tensor.dim() > 2 and tensor.shape[:2] == mask.shape
-        ledger.read(
-            tensor,
-            f"the {name or 'output'} of {type(layer).__name__}",
-            mask.to(tensor.device) != 0 if is_padded else None,
-        )
+        kept = mask.to(tensor.device) != 0 if is_padded else None
+        ledger.read([tensor], f"the {name or 'output'} of {type(layer).__name__}", kept)
 
 
 def at_backward(losses: Any) -> None:
     if not torch._C._current_autograd_node():  # A checkpoint calls backward too.
         ledger.judge_gradients()
-        for _, loss in _fields(losses):
-            ledger.read(loss, "the loss")
+        ledger.read((loss for _, loss in _fields(losses)), "the loss")
 
 
 def at_a_step(optimizer: Any) -> None:
@@ -75,12 +71,11 @@ def at_a_step(optimizer: Any) -> None:
 
 def at_a_collective(args: Any) -> None:
     """Other ranks' shadows are not sent along, so these end here."""
-    tensors = [each for each in tensors_in(args) if _is_plain(each)]
+    tensors = [each for each in tensors_in(args) if _is_plain(each) and twins.of(each)]
     if torch._C._current_autograd_node():
         ledger.gather_gradients(tensors, "this rank's gradients")
+    else:
+        ledger.read(tensors, "what this rank sends")
     for tensor in tensors:
-        if twins.of(tensor):
-            if not torch._C._current_autograd_node():
-                ledger.read(tensor, "what this rank sends")
-            findings.cannot_watch("the precision of what collectives return")
-            twins.drop(tensor)
+        findings.cannot_watch("the precision of what collectives return")
+        twins.drop(tensor)

@@ -16,6 +16,7 @@ _ROUNDING_IN_EPSILONS = 0.2
 """The RMS of one rounding."""
 _NOISE = 1000.0
 """A shadow that is this many times smaller than the error is no more than float32's own rounding."""
+_STEEP, _RARE = 3.0, 50.0
 _ADDING = ("add", "sub", "rsub")
 
 
@@ -25,8 +26,9 @@ class Rounding:
     def __init__(self, place: places.Place, dtype: torch.dtype, is_a_cast: bool, earlier: Rounding | None) -> None:
         self.place, self.dtype, self.is_a_cast = place, dtype, is_a_cast
         self.member = places.member_being_cast() if is_a_cast and not place.layer else ""
-        lines = dict.fromkeys((earlier.place.site, *earlier.earlier_lines)) if earlier else {}
-        self.earlier_lines: tuple[CallSite, ...] = tuple(each for each in lines if each != place.site)[:_EARLIER_LINES]
+        before = (earlier.place.site, *earlier.earlier_lines) if earlier and not earlier.member else ()
+        lines = [each for each in dict.fromkeys(before) if each != place.site]
+        self.earlier_lines: list[CallSite] = lines[:_EARLIER_LINES]
 
 
 class Growth(NamedTuple):
@@ -35,10 +37,19 @@ class Growth(NamedTuple):
     place: places.Place
     drift_before: float
     gain: float
+    values: int
     operator: str
     """The one among them with the largest gain. The next two fields are about it too."""
     operators_gain: float
     rounding: Rounding
+
+    @property
+    def has_a_steep_operator(self) -> bool:
+        return self.operators_gain >= _STEEP
+
+    def may_be_chance(self, times: int) -> bool:
+        """Any mean or difference is sometimes small. For n values, a gain of g comes about once in g ** n."""
+        return self.has_a_steep_operator and self.gain < _RARE ** (1 / max(self.values * times, 1))
 
 
 class History(NamedTuple):
@@ -62,9 +73,8 @@ def of_result(name: str, dtype: torch.dtype, measured: drift.Drift, operands: li
         operands = [each for each in operands if 16 * _mean_error(each.drift) >= _mean_error(measured)] or operands
     worst = max(operands, key=lambda each: each.drift.share, default=None)
     rounding = _rounding_after(name, dtype, place, worst)
-    latest = _growth_at(
-        place, name, share, operands, worst.rounding if worst and not _is_new_cast(rounding, worst) else rounding
-    )
+    of_the_operands = rounding if worst is None or name in operators.CASTS else worst.rounding
+    latest = _growth_at(place, name, measured, operands, of_the_operands)
     if worst and worst.is_lost and share > drift.limit(is_a_gradient):  # What follows from a loss is no new cause.
         blamed = worst.blamed
     else:
@@ -77,27 +87,23 @@ def _mean_error(measured: drift.Drift) -> float:
     return measured.error / max(measured.values, 1)
 
 
-def _is_new_cast(rounding: Rounding, worst: History) -> bool:
-    return rounding.is_a_cast and rounding is not worst.rounding
-
-
 def _rounding_after(name: str, dtype: torch.dtype, place: places.Place, worst: History | None) -> Rounding:
     if worst and (dtype not in casting.HALVES or name in operators.MOVING):
         return worst.rounding
     return Rounding(place, dtype, name in operators.CASTS, worst.rounding if worst else None)
 
 
-def _growth_at(place: places.Place, name: str, share: float, operands: list[History], rounding: Rounding) -> Growth:
+def _growth_at(
+    place: places.Place, name: str, measured: drift.Drift, operands: list[History], rounding: Rounding
+) -> Growth:
     ordinary = _ROUNDING_IN_EPSILONS * torch.finfo(rounding.dtype).eps
-    before = max(
-        [ordinary, *(each.latest.drift_before if each.latest.place == place else each.drift.share for each in operands)]
-    )
-    own_gain = share / max([ordinary, *(each.drift.share for each in operands)])
+    entered_with = [each.latest.drift_before if each.latest.place == place else each.drift.share for each in operands]
+    before = max([ordinary, *entered_with])
+    own_gain = measured.share / max([ordinary, *(each.drift.share for each in operands)])
+    own = Growth(place, before, 0, measured.values, name, own_gain, rounding)
     in_a_row = [each.latest for each in operands if each.latest.place == place]
-    steepest = max(
-        [Growth(place, before, 0, name, own_gain, rounding), *in_a_row], key=lambda each: each.operators_gain
-    )
-    return steepest._replace(drift_before=before, gain=share / before)
+    steepest = max([own, *in_a_row], key=lambda each: each.operators_gain)
+    return steepest._replace(drift_before=before, gain=measured.share / before)
 
 
 def _what_is_left(growth: Growth, share: float) -> Growth:

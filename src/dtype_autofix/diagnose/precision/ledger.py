@@ -35,15 +35,16 @@ class _Account:
         self.recent.appendleft(reading)
         for count in range(1, len(self.recent) + 1):
             if (latest := _together(list(self.recent)[:count])).drift.values >= _FEWEST_VALUES:
-                self.judge(latest)
+                self.judge(latest, count)
                 break
 
-    def judge(self, reading: Reading) -> None:
+    def judge(self, reading: Reading, reads: int) -> None:
         share = reading.drift.share
         if share > self.worst:
             self.worst = share
             findings.record(drift=share, place=printable(f"{self.what} at {self.site}"))
-        if share > drift.limit(reading.history.is_a_gradient) and not self.has_a_finding:
+        is_lost = share > drift.limit(reading.history.is_a_gradient) and not reading.history.blamed.may_be_chance(reads)
+        if is_lost and not self.has_a_finding:
             self.has_a_finding = True
             blame.tell(reading.history.blamed, share, self.what, self.site)
 
@@ -73,10 +74,12 @@ def _account(what: str, site: CallSite, *more: object) -> _Account:
     return _accounts.setdefault((what, site, *more), _Account(what, site))
 
 
-def read(tensor: Tensor, what: str, kept: Tensor | None = None) -> None:
+def read(tensors: Iterable[Tensor], what: str, kept: Tensor | None = None) -> None:
     """One line may read several quantities. They are told apart by where they were computed."""
-    if (reading := _measure(tensor, kept)) and not places.is_in_a_repair():
-        _account(what, places.here().site, reading.history.latest.place).add(reading)
+    readings = [reading for each in tensors if (reading := _measure(each, kept))]
+    if readings and not places.is_in_a_repair():
+        reading = _together(readings)
+        _account(what, places.on_the_stack().site, reading.history.latest.place).add(reading)
 
 
 def gather_gradients(tensors: Iterable[Tensor], what: str) -> None:
@@ -99,7 +102,7 @@ def close() -> None:
     _accounts.clear()
     for account in accounts:
         if account.worst < 0:
-            account.judge(_together(list(account.recent)))
+            account.judge(_together(list(account.recent)), len(account.recent))
 
 
 if hasattr(os, "register_at_fork"):

@@ -54,11 +54,14 @@ def as_real(tensor: Tensor) -> Tensor:
     return torch.view_as_real(tensor) if tensor.is_complex() else tensor
 
 
-def of(tensor: Tensor) -> Twin | None:
+def last_of(tensor: Tensor) -> Twin | None:
     twin = _table.get(tensor)
-    if twin is None or not can_have_one(tensor) or twin.dtype is not as_real(tensor).dtype:
-        return None
-    if twin.is_current(tensor):
+    return twin if twin and can_have_one(tensor) and twin.dtype is as_real(tensor).dtype else None
+
+
+def of(tensor: Tensor) -> Twin | None:
+    twin = last_of(tensor)
+    if twin is None or twin.is_current(tensor):
         return twin
     findings.cannot_watch("the precision of what was written without torch's operators")
     drop(tensor)

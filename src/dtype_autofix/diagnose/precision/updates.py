@@ -9,6 +9,7 @@ from torch import Tensor
 
 from dtype_autofix.core.tensors import base_of
 from dtype_autofix.diagnose import places, tags
+from dtype_autofix.diagnose.precision.operands import Operands
 
 _weights = tags.Table()
 _stepping_threads: set[int] = set()
@@ -36,12 +37,17 @@ def note_weights(operands: list[Tensor]) -> None:
                 _weights.set(base, True)
 
 
-def is_a_weight(tensor: Tensor) -> bool:
-    return bool(_weights.get(tensor))
+def writes_a_weight(operands: Operands) -> bool:
+    return any(map(_weights.get, operands.targets))
 
 
-def applies(gradients: list[Tensor], others: list[Tensor]) -> bool:
+def gradients_applied_by(operands: Operands) -> list[Tensor]:
     """An update by hand joins a gradient with something else of its shape. Scaling and clipping do not."""
-    shapes = {each.shape for each in gradients}
-    is_joined = any(each.shape in shapes and each.is_floating_point() for each in others)
-    return is_joined and torch._C._current_autograd_node() is None
+    gradients = {id(each) for each in operands.tensors if (past := operands.history_of(each)) and past.is_a_gradient}
+    if not gradients or torch._C._current_autograd_node() or operands.operator.name in ("cat", "stack"):
+        return []
+    applied = []
+    for row in operands.rows:
+        shapes = {each.shape for each in row if id(each) not in gradients and each.is_floating_point()}
+        applied += [each for each in row if id(each) in gradients and each.shape in shapes]
+    return applied

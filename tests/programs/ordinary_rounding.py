@@ -1,0 +1,133 @@
+"""Healthy programs in half precision that could fool a shadow. It prints the bits of all their results."""
+
+import hashlib
+import sys
+
+import torch
+from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
+
+DEVICE, BF16 = sys.argv[1], torch.bfloat16
+MIXED = torch.float16 if torch.__version__ >= "2.3" else BF16
+
+
+def randn(*shape):
+    return torch.randn(*shape).to(DEVICE)
+
+
+def network(*middle):
+    return nn.Sequential(nn.Linear(16, 32), *middle, nn.Linear(32, 4)).to(DEVICE)
+
+
+def state_dropout_and_skipped_steps():
+    model = network(nn.BatchNorm1d(32), nn.ReLU(inplace=True), nn.Dropout(0.2))
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-2)
+    scaler = (
+        torch.amp.GradScaler(DEVICE, 2.0**22) if MIXED is torch.float16 else torch.cuda.amp.GradScaler(enabled=False)
+    )
+    for x in randn(12, 32, 16):
+        with torch.autocast(DEVICE, MIXED):
+            loss = functional.cross_entropy(checkpoint(model, x, use_reentrant=False).float(), x[:, :4].argmax(1))
+        optimizer.zero_grad()
+        scaler.scale(loss).backward()
+        scaler.unscale_(optimizer)
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0).item()
+        scaler.step(optimizer)
+        scaler.update()
+    return [each.tolist() for each in model.state_dict().values()], scaler.get_scale()
+
+
+def values_that_are_truly_zero():
+    scores, results = (randn(64, 50) + 1).bfloat16(), []
+    for each in scores, scores.float(), scores[:2, :4]:
+        centred = (each - each.mean()) / each.std()
+        results += [centred.mean().item(), (100 * centred.mean(0).mean().abs()).item()]
+        results += [(each.softmax(-1).sum(-1) - 1).tolist(), each.softmax(-1).sum(-1).log().tolist()]
+    exact = randn(64)
+    return results, (exact.bfloat16().float() - exact).abs().max().item()
+
+
+def masks_and_unwritten_memory():
+    scores, results = randn(4, 16, 16).bfloat16(), []
+    hidden = torch.ones(16, 16, dtype=torch.bool, device=DEVICE).triu()  # The first row is all masked.
+    for low in -1e4, -1e9, torch.finfo(BF16).min:
+        masked = scores + (hidden * low).bfloat16()
+        results += [masked.tolist(), masked.softmax(-1).tolist()]
+    cache = torch.empty(8, 16, 16, dtype=BF16, device=DEVICE)
+    cache[:4] = scores * 3
+    cache.tolist()
+    return results, cache[:4].tolist()
+
+
+def choices():
+    model, state, tokens = network(nn.Tanh()).bfloat16(), randn(8, 16).bfloat16(), []
+    table = randn(4, 16).bfloat16()
+    for _ in range(20):
+        logits = model(state)
+        tokens.append(torch.multinomial(logits.float().softmax(-1), 1)[:, 0])
+        state = table[tokens[-1]] + torch.randn_like(state) * logits.topk(2).values.mean() + (state * 40).sign()
+        (state * 20).round().remainder(2).tolist()
+    return torch.stack(tokens).tolist(), torch.native_dropout(state * 3, 0.5, True)[0].tolist()
+
+
+def updates_by_hand():
+    results, x = [], randn(32, 16).bfloat16()
+    for style in "in place", "through data", "with momentum":
+        model = network(nn.Tanh()).bfloat16()
+        momenta = [torch.zeros_like(each) for each in model.parameters()]
+        for _ in range(25):
+            model.zero_grad()
+            (loss := (model(x).float() - x[:, :4]).square().mean()).backward()
+            for weight, momentum in zip(model.parameters(), momenta):
+                if style == "in place":
+                    weight.detach().sub_(weight.grad, alpha=0.1)
+                elif style == "through data":
+                    weight.data = weight.data - 0.1 * weight.grad
+                else:
+                    weight.data.sub_(momentum.mul_(0.5).add_(weight.grad), alpha=0.05)
+            results.append(loss.item())
+    return results
+
+
+def writes_that_no_operator_makes():
+    features = randn(8, 300).bfloat16().float() * 3
+    features = features.cpu()
+    features.numpy()[:] *= -1
+    return (features + 1).tolist()
+
+
+def odd_operators():
+    x, out = randn(4, 6).bfloat16(), torch.empty(0, dtype=BF16, device=DEVICE)
+    torch.mul(x, x, out=out)
+    torch.add(out, x, out=out)
+    parts = torch._foreach_mul([out, x.t()], 3)
+    torch._foreach_add_(parts, [x, out.t()])
+    bits = x.clone()
+    bits.view(torch.int16).bitwise_and_(0x7FFF)
+    recurrent = nn.LSTM(6, 4).to(DEVICE, BF16)(x)[0] if torch.__version__ >= "2.3" else x
+    spectrum = torch.fft.rfft(x.float())
+    results = [*parts, bits, recurrent, x.to_sparse().to_dense(), spectrum * spectrum.conj(), torch.vmap(torch.sin)(x)]
+    return [each.tolist() for each in results]
+
+
+def a_tensor_is_freed_at_once():
+    result = randn(8).bfloat16() * 3
+    reference = StorageWeakRef(result.untyped_storage())
+    del result
+    return reference.expired()
+
+
+for program in (
+    state_dropout_and_skipped_steps,
+    values_that_are_truly_zero,
+    masks_and_unwritten_memory,
+    choices,
+    updates_by_hand,
+    writes_that_no_operator_makes,
+    odd_operators,
+    a_tensor_is_freed_at_once,
+):
+    torch.manual_seed(0)
+    print(program.__name__, hashlib.sha1(repr((program(), randn(1).item())).encode()).hexdigest())
