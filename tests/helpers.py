@@ -47,6 +47,10 @@ def diagnose(*arguments, **variables):
     return run("-m", "dtype_autofix", "diagnose", "--", sys.executable, *arguments, **variables)
 
 
+def audit(*arguments, **variables):
+    return run("-m", "dtype_autofix", "diagnose", "--precision", "--", sys.executable, *arguments, **variables)
+
+
 def findings_in(text):
     """Each one's kind and line. The notices of patches are left out."""
     return sorted((kind, int(line)) for kind, line in re.findall(r"(?:fix:|\d\.) (?!torch_)(\w+) at \S+?:(\d+)", text))
@@ -55,7 +59,7 @@ def findings_in(text):
 def marked_findings(program):
     """Those that the program's comments ask for, such as `# overflow` or `# overflow from 2.3`."""
     lines = (ROOT / "tests/programs" / f"{program}.py").read_text().splitlines()
-    marks = [(re.search(r"  # ([a-z_]+)(.*)", line), number) for number, line in enumerate(lines, 1)]
+    marks = [(re.search(r"  # ([a-z][a-z_\d]+)(.*)", line), number) for number, line in enumerate(lines, 1)]
     return sorted(
         (mark[1], number)
         for mark, number in marks

@@ -90,9 +90,8 @@ def running_total():
 
 
 def times():
-    seconds = torch.tensor(
-        [100.3 + 7.1 * each for each in range(200)], dtype=torch.float32 if FIXED else BF16
-    )  # ROUNDED
+    stamps = [100.3 + 7.1 * each for each in range(200)]
+    seconds = torch.tensor(stamps, dtype=torch.float32 if FIXED else BF16)  # ROUNDED
     with torch.inference_mode():
         print(seconds.to(DEVICE).sin().bfloat16())  # precision_lost
 

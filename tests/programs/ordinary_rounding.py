@@ -113,10 +113,11 @@ def odd_operators():
 
 
 def a_tensor_is_freed_at_once():
-    result = randn(8).bfloat16() * 3
-    reference = StorageWeakRef(result.untyped_storage())
-    del result
-    return reference.expired()
+    operand = randn(8).bfloat16()
+    result = operand * 3
+    references = [StorageWeakRef(each.untyped_storage()) for each in (operand, result)]
+    del operand, result
+    return [each.expired() for each in references]
 
 
 for program in (

@@ -51,6 +51,9 @@ class Shadows(Protocol):
     def make_room(self, error: Exception) -> bool:
         """Whether they have freed memory for an operator that has failed with this error."""
 
+    def pause(self) -> Callable[[], Any]:
+        """For compiled code. The result undoes it."""
+
 
 shadows: Shadows | None = None
 """Only `--precision` has them."""

@@ -49,7 +49,8 @@ def watch_this_process() -> None:
 def _pause() -> Callable[[], Any]:
     """Under a mode, torch would run compiled code eagerly, which gives other bits."""
     findings.cannot_watch(_COMPILED)
-    return mode.leave()
+    resumes = [mode.leave(), *([mode.shadows.pause()] if mode.shadows else [])]
+    return lambda: [resume() for resume in resumes]
 
 
 class _PauseInDynamo:

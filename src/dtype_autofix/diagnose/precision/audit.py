@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 import torch
 
 from dtype_autofix.context import dynamo
+from dtype_autofix.core import engine
 from dtype_autofix.diagnose import findings, mode, operators
 from dtype_autofix.diagnose.precision import exits, following, ledger, twins
-from dtype_autofix.intercept import optimizers, rules
-from dtype_autofix.intercept.calls import Call
+from dtype_autofix.intercept import optimizers, rules, targets
+from dtype_autofix.intercept.calls import BEFORE, Call, Plan
 from dtype_autofix.intercept.guard import is_out_of_memory, warn_of_failure
 from dtype_autofix.output.text import say
 
@@ -27,17 +29,33 @@ _STOPPED = f"{_LABEL} has stopped, because its shadows ran out of memory. The pr
 
 
 class _Shadows:
+    _hook: Any = None
+
+    def hook_layers(self) -> None:
+        if mode.shadows:
+            self._hook = torch.nn.modules.module.register_module_forward_hook(_after_a_layer)
+
+    def pause(self) -> Callable[[], Any]:
+        """With a hook on all layers, dynamo would warn, and trace them in another way."""
+        hook, self._hook = self._hook, None
+        if hook is None:
+            return lambda: None
+        hook.remove()
+        return self.hook_layers
+
     def prepare(self, function: Any, args: Any, kwargs: Any) -> Callable[[Any], Any] | None:
         if operator := operators.of(function):
             finish = _safely(following.prepare, operator, args, kwargs)
             return finish and functools.partial(_safely, finish)
-        if "c10d" in getattr(function, "namespace", ""):
+        # A broadcast often brings the values that are there already. If it does not, their twin notices that.
+        if "c10d" in getattr(function, "namespace", "") and "broadcast" not in function.name():
             _safely(exits.at_a_collective, args)
         return None
 
     def make_room(self, error: Exception) -> bool:
         if is_out_of_memory(error) and mode.shadows:
             mode.shadows = None
+            self.pause()
             twins.drop_all()
             say(_STOPPED)
             findings.cannot_watch("precision after its shadows ran out of memory")
@@ -74,7 +92,7 @@ def _outside_the_mode(function: Callable[..., None], *args: Any) -> None:
 
 @dynamo.skip_frames_of
 def _after_a_layer(layer: Any, args: Any, output: Any) -> None:
-    if not dynamo.is_tracing():
+    if not dynamo.is_tracing():  # Another thread may have put the hook back.
         dynamo.call_without_dynamo(_outside_the_mode, exits.at_a_layers_end, layer, output)
 
 
@@ -86,9 +104,15 @@ def _is_watched(*_: Any, **__: Any) -> bool:
     return mode.is_on()
 
 
+def _pause_in_compiled_layers(module: ModuleType) -> None:
+    if "__call__" in vars(layer := module.eval_frame.OptimizedModule):
+        targets.add_internal_hook(layer, "__call__", BEFORE, lambda call: Plan(cleanup=_SHADOWS.pause()))
+
+
 def start() -> None:
     mode.shadows = _SHADOWS
-    torch.nn.modules.module.register_module_forward_hook(_after_a_layer)
+    _SHADOWS.hook_layers()
+    engine.when_imported("torch._dynamo", _pause_in_compiled_layers)
     looks: dict[str, Any] = {path: functools.partial(exits.at_a_read, what) for path, what in _READS.items()}
     for path, look in {**looks, "autograd.backward": exits.at_backward}.items():
         table = {path: "self" if path.startswith("Tensor.") else ""}

@@ -16,7 +16,6 @@ from dtype_autofix.diagnose.precision.operands import Operands
 _CHOOSING = frozenset(["round", "floor", "ceil", "trunc", "sign", "floor_divide", "heaviside", "histc"])
 """Their results are choices, like integers and booleans. The shadows take those as the program has made them."""
 _WITHOUT_VALUES = frozenset(["set", "resize", "resize_as", "view", "lift_fresh", "record_stream"])
-_OVERWRITING = frozenset(["copy", "fill", "zero"])
 
 
 def prepare(operator: operators.Operator, args: Any, kwargs: Any) -> Callable[[Any], None] | None:
@@ -67,14 +66,13 @@ def _follow(operands: Operands, result: Any) -> None:
         return _give_up(operands, result)
     if not _needs_shadows(operands, [*results, *operands.targets]):
         return _restart(operands.written, result)
-    if "out" in operands.kwargs or operands.targets:
+    if operands.targets:
         operands.give_twins_to_targets()  # `out` may have been resized.
     shadows = replay.run(operands, result, operands.shadow_of)
     if shadows is None:
         return _give_up(operands, result)
     for position, target in enumerate(operands.targets):
-        twin, row = operands.twins[id(target)], operands.row_for(position)
-        _measure(operands, target, twin, row[1:] if operands.operator.name in _OVERWRITING else row)
+        _measure(operands, target, twin := operands.twins[id(target)], operands.row_for(position))
         twin.note_write(target)
     old_storages = set(map(tags.address_of, operands.tensors))
     for position, (tensor, shadow) in enumerate(zip(replay.listed(result), shadows)):

@@ -13,6 +13,7 @@ from dtype_autofix.diagnose import operators
 from dtype_autofix.diagnose.precision import twins
 from dtype_autofix.diagnose.precision.history import History
 
+_OVERWRITING = ("copy", "fill", "zero")
 _SCALERS_FLAG = "found_inf"
 """Whether a step is skipped is the program's choice."""
 
@@ -45,11 +46,12 @@ class Operands:
     def rows(self) -> list[list[Tensor]]:
         """The tensors whose values go into a result. An operator for lists has a row for each of their positions."""
         values = [each for name, each in self.by_name.items() if name != "out"]
+        first = int(self.operator.is_in_place and self.operator.name in _OVERWRITING)
         if not (self.operator.is_for_lists or (self.operator.is_in_place and type(values[0]) is list)):
-            return [list(tensors_in(values))]
+            return [list(tensors_in(values[first:]))]
         count = len(values[0])
         columns = [each if type(each) is list and len(each) == count else [each] * count for each in values]
-        return [list(tensors_in(row)) for row in zip(*columns)]
+        return [list(tensors_in(row[first:])) for row in zip(*columns)]
 
     def row_for(self, position: int) -> list[Tensor]:
         return self.rows[position % len(self.rows)]

@@ -34,17 +34,9 @@ def listed(result: Any) -> Sequence[Any]:
 
 def run(operands: Operands, result: Any, shadow_of: Callable[[Tensor], Tensor]) -> Sequence[Any] | None:
     """The shadows of the results, or None if the operator has no float32 kernel."""
-
-    def widened(name: str, value: Any) -> Any:
-        if isinstance(value, Tensor):
-            return shadow_of(value)
-        if type(value) in (list, tuple):
-            return [widened(name, each) for each in value]
-        return twins.WIDER.get(value, value) if isinstance(value, torch.dtype) else _OVERRIDES.get(name, value)
-
     operator = operands.operator
-    args = list(map(widened, operator.parameters, operands.args))
-    kwargs = {name: widened(name, value) for name, value in operands.kwargs.items()}
+    args = [_widened(name, value, shadow_of) for name, value in zip(operator.parameters, operands.args)]
+    kwargs = {name: _widened(name, value, shadow_of) for name, value in operands.kwargs.items()}
     if "dtype" in operator.parameters[len(args) :] and getattr(result, "dtype", None) in twins.WIDER:
         kwargs["dtype"] = twins.WIDER[result.dtype]  # The default dtype may be a half.
     if operator.name == "native_dropout":  # It returns the program's own mask.
@@ -58,3 +50,11 @@ def run(operands: Operands, result: Any, shadow_of: Callable[[Tensor], Tensor]) 
         if is_out_of_memory(error):
             raise
         return None
+
+
+def _widened(name: str, value: Any, shadow_of: Callable[[Tensor], Tensor]) -> Any:
+    if isinstance(value, Tensor):
+        return shadow_of(value)
+    if type(value) in (list, tuple):
+        return [_widened(name, each, shadow_of) for each in value]
+    return twins.WIDER.get(value, value) if isinstance(value, torch.dtype) else _OVERRIDES.get(name, value)

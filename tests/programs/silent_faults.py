@@ -1,0 +1,97 @@
+"""Three faults that need no shadow, each in several forms, and their healthy neighbours.
+
+A comment marks each line that a finding has to name. With `fixed`, each has the fix by hand that its finding gives.
+"""
+
+import sys
+
+import numpy as np
+import torch
+from torch import nn
+from torch.nn import functional
+
+FIXED = "fixed" in sys.argv
+torch.manual_seed(0)
+
+
+def narrowed(tensor):
+    return tensor.to(torch.float32) if FIXED else tensor
+
+
+def float64_spreads():
+    model, x = nn.Linear(8, 512), torch.randn(256, 8)
+    prior = narrowed(torch.from_numpy(np.linspace(0, 1, 512)))  # float64_spread
+    (model(x) + prior).square().mean().backward()
+    weights = narrowed(torch.tensor(np.ones((256, 1))))  # float64_spread
+    with torch.inference_mode():
+        small = model(x).mean(1, keepdim=True) * weights
+        small * model(x)
+
+
+def float64_is_meant():
+    model, x = nn.Linear(8, 512), torch.randn(256, 8)
+    total = torch.zeros(256, 512, dtype=torch.float64) + model(x)
+    total += model(x)
+    model(x).double() * torch.from_numpy(np.ones(512)) + model(x)
+    model(x) - torch.randn(256, 512).double()
+    model(x) * torch.tensor(0.5, dtype=torch.float64)
+    model(x).sum(1) * torch.from_numpy(np.ones(256))
+    torch.randn(256, 512) - torch.from_numpy(np.ones(512))
+    model.double()(x.double()) + torch.randn(512)
+
+
+def masks_hide_nothing():
+    x, causal = torch.randn(2, 2, 6, 8), torch.ones(6, 6).tril()
+    attend, hide = (causal.bool(), causal == 0) if FIXED else (causal, 1 - causal)
+    functional.scaled_dot_product_attention(x, x, x, attn_mask=attend)  # mask_hides_nothing
+    functional.scaled_dot_product_attention(x, x, x, attn_mask=attend, dropout_p=0.1)  # mask_hides_nothing
+    layer, x = nn.MultiheadAttention(8, 2, batch_first=True), x[0]
+    layer(x, x, x, attn_mask=hide)  # mask_hides_nothing
+    layer(x, x, x, key_padding_mask=hide[2:4], need_weights=False)  # mask_hides_nothing
+    scores = x @ x.mT
+    scores = scores.masked_fill(causal == 0, -torch.inf) if FIXED else scores + causal  # mask_hides_nothing
+    scores.softmax(-1)
+
+
+def biases_are_no_masks():
+    x, causal = torch.randn(2, 2, 6, 8), torch.ones(6, 6).tril()
+    for bias in torch.zeros(6, 6), torch.ones(6, 6), torch.rand(6, 6).tril(), causal.log(), causal.bool():
+        functional.scaled_dot_product_attention(x, x, x, attn_mask=bias)
+    (x @ x.mT + (causal.T + torch.eye(6)).triu(1) * -1e9).softmax(-1)
+    (torch.randn(4, 6) + torch.eye(6)[:4]).softmax(-1)
+
+
+class Filter(nn.Module):
+    def __init__(self, as_a_buffer):
+        super().__init__()
+        response = (
+            torch.view_as_real(torch.randn(4, dtype=torch.cfloat)) if FIXED else torch.randn(4, dtype=torch.cfloat)
+        )
+        if as_a_buffer:
+            self.register_buffer("response", response)
+        else:
+            self.response = nn.Parameter(response)
+
+
+def imaginary_parts_are_dropped():
+    Filter(False).to(torch.bfloat16)  # imaginary_part_dropped
+    Filter(True).to("cpu", torch.float32)  # imaginary_part_dropped
+    Filter(False).response.to(torch.float32)  # imaginary_part_dropped
+
+
+def complex_weights_are_kept():
+    Filter(False).half().float().to("cpu")
+    nn.Parameter(torch.ones(4, dtype=torch.cfloat)).float()
+    signal = torch.randn(6, requires_grad=True)
+    (torch.fft.ifft(torch.fft.fft(signal)).float() * signal.cfloat().abs()).sum().backward()
+
+
+for program in (
+    float64_spreads,
+    float64_is_meant,
+    masks_hide_nothing,
+    biases_are_no_masks,
+    imaginary_parts_are_dropped,
+    complex_weights_are_kept,
+):
+    program()
