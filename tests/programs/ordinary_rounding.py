@@ -112,6 +112,12 @@ def odd_operators():
     return [each.tolist() for each in results]
 
 
+def traces_and_transforms():
+    model, x = network(nn.Tanh()).bfloat16(), randn(3, 16).bfloat16()
+    traced = torch.jit.trace(model, x)
+    return traced(x).tolist(), len(list(traced.inlined_graph.nodes())), torch.func.jacrev(model)(x[0]).tolist()
+
+
 def a_tensor_is_freed_at_once():
     operand = randn(8).bfloat16()
     result = operand * 3
@@ -128,6 +134,7 @@ for program in (
     updates_by_hand,
     writes_that_no_operator_makes,
     odd_operators,
+    traces_and_transforms,
     a_tensor_is_freed_at_once,
 ):
     torch.manual_seed(0)

@@ -26,6 +26,8 @@ def float64_spreads():
     with torch.inference_mode():
         small = model(x).mean(1, keepdim=True) * weights
         small * model(x)
+    window = narrowed(torch.from_numpy(np.hanning(257)))  # float64_spread
+    torch.fft.irfft(torch.fft.rfft(model(x)) * window)
 
 
 def float64_is_meant():
@@ -48,8 +50,11 @@ def masks_hide_nothing():
     layer, x = nn.MultiheadAttention(8, 2, batch_first=True), x[0]
     layer(x, x, x, attn_mask=hide)  # mask_hides_nothing
     layer(x, x, x, key_padding_mask=hide[2:4], need_weights=False)  # mask_hides_nothing
+    layer(x, x, x, attn_mask=causal.log(), key_padding_mask=hide[2:4])  # mask_hides_nothing
+    additive = (1 - causal) * torch.finfo(x.dtype).min
+    (x @ x.mT + (additive if FIXED else causal.bool())).softmax(-1)  # mask_hides_nothing
     scores = x @ x.mT
-    scores = scores.masked_fill(causal == 0, -torch.inf) if FIXED else scores + causal  # mask_hides_nothing
+    scores = scores + (additive if FIXED else causal)  # mask_hides_nothing
     scores.softmax(-1)
 
 
@@ -59,6 +64,7 @@ def biases_are_no_masks():
         functional.scaled_dot_product_attention(x, x, x, attn_mask=bias)
     (x @ x.mT + (causal.T + torch.eye(6)).triu(1) * -1e9).softmax(-1)
     (torch.randn(4, 6) + torch.eye(6)[:4]).softmax(-1)
+    (x[0] + (x[1] > 0).float()).softmax(-1)
 
 
 class Filter(nn.Module):
@@ -77,11 +83,17 @@ def imaginary_parts_are_dropped():
     Filter(False).to(torch.bfloat16)  # imaginary_part_dropped
     Filter(True).to("cpu", torch.float32)  # imaginary_part_dropped
     Filter(False).response.to(torch.float32)  # imaginary_part_dropped
+    layer = Filter(True)
+    {name: each.half() for name, each in layer.state_dict().items()}  # imaginary_part_dropped
+    weight = nn.Parameter(torch.zeros(4, dtype=torch.cfloat if FIXED else torch.float32))
+    with torch.no_grad():
+        weight.copy_(torch.randn(4, dtype=torch.cfloat))  # imaginary_part_dropped
 
 
 def complex_weights_are_kept():
     Filter(False).half().float().to("cpu")
     nn.Parameter(torch.ones(4, dtype=torch.cfloat)).float()
+    torch.fft.fft(torch.randn(6)).float()
     signal = torch.randn(6, requires_grad=True)
     (torch.fft.ifft(torch.fft.fft(signal)).float() * signal.cfloat().abs()).sum().backward()
 

@@ -11,7 +11,8 @@ from dtype_autofix.diagnose import findings, origins, places, tags
 from dtype_autofix.diagnose.operators import Step
 
 LARGE = 2**16
-_NARROW = (torch.float32, torch.bfloat16, torch.float16)
+_NARROW = (torch.float32, torch.bfloat16, torch.float16, torch.complex64)
+_WIDE = (torch.float64, torch.complex128)
 _ACTIVATION = "computed from the weights of a narrower model"
 _TOTALS = ("by zeros", "by zeros_like", "by new_zeros")
 _table = tags.Table()
@@ -19,10 +20,10 @@ _table = tags.Table()
 
 
 def look(step: Step, output: Tensor) -> None:
-    if step.operator.is_in_place or not output.is_floating_point():
+    if step.operator.is_in_place or output.dtype not in (*_NARROW, *_WIDE):
         return
     activations = [each for each in step.inputs if _is_an_activation(each)]
-    spread = _spread_into(output, step, activations) if activations and output.dtype is torch.float64 else None
+    spread = _spread_into(output, step, activations) if activations and output.dtype in _WIDE else None
     _table.set(output, spread or (_ACTIVATION if activations else None))
     if spread and output.numel() >= LARGE:
         _tell(*spread, step, output)
@@ -37,14 +38,14 @@ def _is_an_activation(tensor: Tensor) -> bool:
 def _spread_into(output: Tensor, step: Step, activations: list[Tensor]) -> tuple[origins.Origin, torch.dtype] | None:
     if places.in_backward():
         return None
-    if wide := [_table.get(each) for each in activations if each.dtype is torch.float64]:
+    if wide := [_table.get(each) for each in activations if each.dtype in _WIDE]:
         return None if _ACTIVATION in wide else wide[0]  # The user has cast an activation.
     for tensor in step.inputs:
-        if tensor.dtype is torch.float64 and "dtype" not in step.kwargs:
+        if tensor.dtype in _WIDE and "dtype" not in step.kwargs:
             origin = origins.of(tensor) or origins.Origin(torch.float64, places.here(), "before this line")
             # A total, or a cast of as many values as the result has, is meant to be float64.
             is_meant = origin.how in _TOTALS or (origin.how == "by a cast" and tensor.numel() == output.numel())
-            return None if is_meant else (origin, activations[0].dtype)
+            return None if is_meant else (origin, activations[0].real.dtype)
     return None
 
 

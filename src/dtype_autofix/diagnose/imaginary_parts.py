@@ -2,28 +2,45 @@
 
 from __future__ import annotations
 
+import gc
+
 import torch
 from torch import Tensor
 
 from dtype_autofix.core.events import dtype_name
 from dtype_autofix.core.tensors import base_of
-from dtype_autofix.diagnose import findings, operators, places
+from dtype_autofix.diagnose import findings, operators, places, tags
 from dtype_autofix.diagnose.operators import Step
 
-_BY_HAND = (
-    "keep complex weights out of the cast: give model.to() only the device, or store the weight as "
+_FOR_A_CAST = (
+    "keep complex weights out of the cast: give .to() only the device, or store the weight as "
     "torch.view_as_real(weight), and use torch.view_as_complex in forward."
 )
+_FOR_A_COPY = "make the weight complex before this line copies into it, with dtype=torch.complex64."
 
 
 def look(step: Step, output: Tensor) -> None:
-    if step.operator.name not in operators.CASTS or not step.inputs or not step.inputs[-1].is_complex():
+    if step.operator.name not in operators.CASTS or not step.inputs or not (source := step.inputs[-1]).is_complex():
         return
     if not output.is_floating_point() or places.in_backward():
         return
-    source, member = step.inputs[-1], places.member_being_cast()
-    is_a_weight = member or any(isinstance(base_of(each), torch.nn.Parameter) for each in step.inputs)
-    if is_a_weight and torch.view_as_real(source.conj() if source.is_conj() else source)[..., 1].any():
-        message = f"a cast to {dtype_name(output.dtype)} dropped the imaginary part of {member or 'a complex weight'}."
-        finding = findings.Finding("imaginary_part_dropped", step.operator.name, source.dtype, message, _BY_HAND)
-        findings.tell(finding, places.here())
+    if not torch.view_as_real(source.conj() if source.is_conj() else source)[..., 1].any():
+        return
+    place = places.here()
+    if findings.is_new(f"a complex cast at {place} of {source.shape}") and (name := _name_of_a_weight(step.inputs)):
+        message = f"a cast to {dtype_name(output.dtype)} dropped the imaginary part of {name}."
+        by_hand = _FOR_A_COPY if step.operator.is_in_place else _FOR_A_CAST
+        findings.tell(findings.Finding("imaginary_part_dropped", "a cast", source.dtype, message, by_hand), place)
+
+
+def _name_of_a_weight(tensors: list[Tensor]) -> str:
+    """A buffer, `.data` and an entry of a state dict look like any tensor, so all layers are searched. That is slow."""
+    addresses = set(map(tags.address_of, tensors))
+    for layer in (each for each in gc.get_objects() if issubclass(type(each), torch.nn.Module)):
+        for name, member in (
+            item for kind in ("_parameters", "_buffers") for item in vars(layer).get(kind, {}).items()
+        ):
+            is_plain = type(member) in (Tensor, torch.nn.Parameter) and operators.is_readable(member)
+            if is_plain and tags.address_of(member) in addresses:
+                return f"{type(layer).__name__}.{name}"
+    return "a weight" if any(isinstance(base_of(each), torch.nn.Parameter) for each in tensors) else ""

@@ -82,7 +82,8 @@ def _safely(function: Callable[..., Any], *args: Any) -> Any:
 
 
 def _outside_the_mode(function: Callable[..., None], *args: Any) -> None:
-    if mode.is_on():
+    """A tracer would record the comparison, and a transform such as vmap would wrap it."""
+    if mode.is_on() and not (torch.jit.is_tracing() or torch._C._are_functorch_transforms_active()):
         resume = mode.leave()
         try:
             _safely(function, *args)
@@ -109,14 +110,22 @@ def _pause_in_compiled_layers(module: ModuleType) -> None:
         targets.add_internal_hook(layer, "__call__", BEFORE, lambda call: Plan(cleanup=_SHADOWS.pause()))
 
 
+def _look_before(owner: Any, path: str, look: Callable[[Any], None]) -> None:
+    table = {path: "self" if path.startswith("Tensor.") else ""}
+    rules.before(owner, table, functools.partial(_show_first_argument, look), when=_is_watched).apply(_LABEL)
+
+
+def _watch_safetensors(module: ModuleType) -> None:
+    _look_before(module, "save_file", functools.partial(exits.at_a_read, _READS["save"]))
+
+
 def start() -> None:
     mode.shadows = _SHADOWS
     _SHADOWS.hook_layers()
     engine.when_imported("torch._dynamo", _pause_in_compiled_layers)
-    looks: dict[str, Any] = {path: functools.partial(exits.at_a_read, what) for path, what in _READS.items()}
-    for path, look in {**looks, "autograd.backward": exits.at_backward}.items():
-        table = {path: "self" if path.startswith("Tensor.") else ""}
-        rules.before(torch, table, functools.partial(_show_first_argument, look), when=_is_watched).apply(_LABEL)
-    at_a_step = functools.partial(_show_first_argument, exits.at_a_step)
-    optimizers.before_update(at_a_step, when=_is_watched).apply(_LABEL)
+    engine.when_imported("safetensors.torch", _watch_safetensors)
+    for path, what in _READS.items():
+        _look_before(torch, path, functools.partial(exits.at_a_read, what))
+    _look_before(torch.autograd, "backward", exits.at_backward)
+    optimizers.before_update(functools.partial(_show_first_argument, exits.at_a_step), when=_is_watched).apply(_LABEL)
     findings.at_the_end(ledger.close)

@@ -7,22 +7,25 @@ import torch
 from dtype_autofix.core.callsites import CallSite
 from dtype_autofix.core.events import dtype_name
 from dtype_autofix.diagnose import findings, operators, places
-from dtype_autofix.diagnose.precision.history import Growth, Rounding
+from dtype_autofix.diagnose.precision.history import Growth, Rounding, lines_of
 
 _IN_WORDS = {"rsub": "sub", **dict.fromkeys(operators.CASTS, "a cast")}
 
 
 def tell(growth: Growth, share: float, what: str, read_at: CallSite) -> None:
-    rounding, place = growth.rounding, growth.place
+    rounding, place = growth.roundings[0], growth.place
+    others = lines_of(growth.roundings, but=rounding.place.site)
     # One rounded tensor may spoil several lines. A line may run in several layers, and a layer from several lines.
     code = place.layer if place.layer and place.caller is not places.USER else place.site
     is_new = findings.is_new(f"the precision of {code}") and not rounding.is_blamed
     rounding.is_blamed = True
     if is_new:
-        message = f"the error {_how(growth)}, and it spoils {what} at {read_at}. {_where_rounded(rounding)}"
+        message = f"the error {_how(growth)}, and it spoils {what} at {read_at}. {_where_rounded(rounding, others)}"
         sizes = f"The drift from float32 is {share:,.0%}."
-        finding = findings.Finding("precision_lost", growth.operator, rounding.dtype, message, _by_hand(growth), sizes)
-        findings.tell(finding, place, explains=(place.site, rounding.place.site, *rounding.earlier_lines))
+        finding = findings.Finding(
+            "precision_lost", growth.operator, rounding.dtype, message, _by_hand(growth, others), sizes
+        )
+        findings.tell(finding, place, explains=(place.site, rounding.place.site, *others))
 
 
 def _how(growth: Growth) -> str:
@@ -32,14 +35,15 @@ def _how(growth: Growth) -> str:
     return "built up over many operators, most of all here"
 
 
-def _where_rounded(rounding: Rounding) -> str:
-    place, earlier = rounding.place, " and ".join(map(str, rounding.earlier_lines))
-    where = f"{place.site}{f' in {place.layer}' if place.layer else ''}{earlier and f', and before that at {earlier}'}"
+def _where_rounded(rounding: Rounding, others: list[CallSite]) -> str:
+    place = rounding.place
+    where = " and ".join([f"{place.site}{f' in {place.layer}' if place.layer else ''}", *map(str, others)])
     return f"{rounding.member or 'The operands'} had been rounded to {dtype_name(rounding.dtype)} at {where}."
 
 
-def _by_hand(growth: Growth) -> str:
-    rounding, site = growth.rounding, growth.rounding.place.site
+def _by_hand(growth: Growth, others: list[CallSite]) -> str:
+    rounding = growth.roundings[0]
+    site, layer = rounding.place.site, rounding.place.layer
     if growth.place.is_backward and rounding.dtype is torch.float16:
         return "scale the loss with a GradScaler, or use bfloat16. If you do so already, run this layer in float32."
     if growth.place.is_backward:
@@ -48,8 +52,10 @@ def _by_hand(growth: Growth) -> str:
         return f"keep {rounding.member} in float32: save it before the cast at {site}, and put it back after."
     if not growth.has_a_steep_operator:
         return "keep a running value in float32. For a layer, run it and its neighbours in float32."
-    start = "move the cast" if rounding.is_a_cast else "call .float() on the operands"
-    span = "here" if site == growth.place.site else f"at {site}"
-    end = "to the result of this line" if rounding.is_a_cast else "and cast only the result of this line"
-    earlier = " If some drift stays, begin at the earlier lines." if rounding.earlier_lines else ""
-    return f"compute this in float32, with autocast off: {start} {span} {end}.{earlier}"
+    if rounding.is_a_cast and not (others or layer):
+        return f"stay in float32: leave out the cast at {site}, turn autocast off, and cast only this line's result."
+    layers = f" Do so for {layer} too, with its weights in float32." if layer and layer != growth.place.layer else ""
+    return (
+        "compute this line and all those that rounded in float32. Turn autocast off there, widen what goes in with "
+        f".float() or dtype=torch.float32, and cast only the last result.{layers}"
+    )

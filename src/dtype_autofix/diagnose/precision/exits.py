@@ -18,8 +18,7 @@ _DEEPEST = 4
 
 
 def _is_plain(value: Any) -> bool:
-    is_a_tensor = type(value) in (Tensor, torch.nn.Parameter) and operators.is_readable(value)
-    return is_a_tensor and not torch._C._functorch.is_functorch_wrapped_tensor(value)
+    return type(value) in (Tensor, torch.nn.Parameter) and operators.is_readable(value)
 
 
 def _fields(value: Any, name: str = "", depth: int = 0) -> Iterator[tuple[str, Tensor]]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -11,7 +12,7 @@ from dtype_autofix.diagnose import operators, places
 from dtype_autofix.diagnose.precision import drift
 from dtype_autofix.numerics import casting
 
-_EARLIER_LINES = 2
+_EARLIER_LINES, _MOST_OPERANDS = 2, 4
 _ROUNDING_IN_EPSILONS = 0.2
 """The RMS of one rounding."""
 _NOISE = 1000.0
@@ -23,12 +24,17 @@ _ADDING = ("add", "sub", "rsub")
 class Rounding:
     is_blamed = False
 
-    def __init__(self, place: places.Place, dtype: torch.dtype, is_a_cast: bool, earlier: Rounding | None) -> None:
+    def __init__(self, place: places.Place, dtype: torch.dtype, is_a_cast: bool, earlier: list[Rounding]) -> None:
         self.place, self.dtype, self.is_a_cast = place, dtype, is_a_cast
         self.member = places.member_being_cast() if is_a_cast and not place.layer else ""
-        before = (earlier.place.site, *earlier.earlier_lines) if earlier and not earlier.member else ()
-        lines = [each for each in dict.fromkeys(before) if each != place.site]
-        self.earlier_lines: list[CallSite] = lines[:_EARLIER_LINES]
+        self.earlier_lines = lines_of(earlier, but=place.site)
+
+
+def lines_of(roundings: Sequence[Rounding], but: CallSite) -> list[CallSite]:
+    """The latest few. The cast of a whole model would be among all of them, and says little."""
+    own = [each.place.site for each in roundings if not each.member]
+    lines = dict.fromkeys([*own, *(line for each in roundings for line in each.earlier_lines)])
+    return [line for line in lines if line != but][:_EARLIER_LINES]
 
 
 class Growth(NamedTuple):
@@ -41,7 +47,8 @@ class Growth(NamedTuple):
     operator: str
     """The one among them with the largest gain. The next two fields are about it too."""
     operators_gain: float
-    rounding: Rounding
+    roundings: list[Rounding]
+    """Those of its operands, the worst first."""
 
     @property
     def has_a_steep_operator(self) -> bool:
@@ -71,10 +78,13 @@ def of_result(name: str, dtype: torch.dtype, measured: drift.Drift, operands: li
     is_a_gradient = place.is_backward or any(each.is_a_gradient for each in operands)
     if name in _ADDING:  # A term that is too small to matter may have any drift.
         operands = [each for each in operands if 16 * _mean_error(each.drift) >= _mean_error(measured)] or operands
-    worst = max(operands, key=lambda each: each.drift.share, default=None)
-    rounding = _rounding_after(name, dtype, place, worst)
-    of_the_operands = rounding if worst is None or name in operators.CASTS else worst.rounding
-    latest = _growth_at(place, name, measured, operands, of_the_operands)
+    operands = sorted(operands, key=lambda each: -each.drift.share)[:_MOST_OPERANDS]
+    worst, earlier = operands[0] if operands else None, [each.rounding for each in operands]
+    has_rounded = not worst or (dtype in casting.HALVES and name not in operators.MOVING)
+    rounding = Rounding(place, dtype, name in operators.CASTS, earlier) if has_rounded else earlier[0]
+    latest = _growth_at(
+        place, name, measured, operands, earlier if worst and name not in operators.CASTS else [rounding]
+    )
     if worst and worst.is_lost and share > drift.limit(is_a_gradient):  # What follows from a loss is no new cause.
         blamed = worst.blamed
     else:
@@ -87,20 +97,14 @@ def _mean_error(measured: drift.Drift) -> float:
     return measured.error / max(measured.values, 1)
 
 
-def _rounding_after(name: str, dtype: torch.dtype, place: places.Place, worst: History | None) -> Rounding:
-    if worst and (dtype not in casting.HALVES or name in operators.MOVING):
-        return worst.rounding
-    return Rounding(place, dtype, name in operators.CASTS, worst.rounding if worst else None)
-
-
 def _growth_at(
-    place: places.Place, name: str, measured: drift.Drift, operands: list[History], rounding: Rounding
+    place: places.Place, name: str, measured: drift.Drift, operands: list[History], roundings: list[Rounding]
 ) -> Growth:
-    ordinary = _ROUNDING_IN_EPSILONS * torch.finfo(rounding.dtype).eps
+    ordinary = _ROUNDING_IN_EPSILONS * torch.finfo(roundings[0].dtype).eps
     entered_with = [each.latest.drift_before if each.latest.place == place else each.drift.share for each in operands]
     before = max([ordinary, *entered_with])
     own_gain = measured.share / max([ordinary, *(each.drift.share for each in operands)])
-    own = Growth(place, before, 0, measured.values, name, own_gain, rounding)
+    own = Growth(place, before, 0, measured.values, name, own_gain, roundings)
     in_a_row = [each.latest for each in operands if each.latest.place == place]
     steepest = max([own, *in_a_row], key=lambda each: each.operators_gain)
     return steepest._replace(drift_before=before, gain=measured.share / before)
