@@ -149,8 +149,9 @@ def table(report: Report) -> str:
         rows.append(printable(f"{line['count']:>9}  {line['processes']:>9}  {line['patch']:<28}  ") + _place(line))
         precision = "loses precision" if line["precision_lost"] else "exact"
         what = f"{line['kind']}: {line['message']}" if "kind" in line else f"{', '.join(line['dtypes'])} ({precision})"
-        ranks = f"; ranks {_ranges(line['ranks'])}" if line["ranks"] else ""
-        rows.append(wrapped(what + ranks, " " * 11))
+        if line["ranks"]:
+            what = f"{what.removesuffix('.')}; ranks {_ranges(line['ranks'])}"
+        rows.append(wrapped(what, " " * 11))
         rows.append(wrapped(f"Fix by hand: {line['fix_by_hand']}", " " * 11))
     return "\n".join(rows)
 

@@ -44,18 +44,29 @@ def _where_rounded(rounding: Rounding, others: list[CallSite]) -> str:
 def _by_hand(growth: Growth, others: list[CallSite]) -> str:
     rounding = growth.roundings[0]
     site, layer = rounding.place.site, rounding.place.layer
-    if growth.place.is_backward and rounding.dtype is torch.float16:
-        return "scale the loss with a GradScaler, or use bfloat16. If you do so already, run this layer in float32."
     if growth.place.is_backward:
-        return "run this line's forward in float32, with autocast off."
+        return _by_hand_for_gradients(growth)
     if rounding.member:
         return f"keep {rounding.member} in float32: save it before the cast at {site}, and put it back after."
     if not growth.has_a_steep_operator:
         return "keep a running value in float32. For a layer, run it and its neighbours in float32."
     if rounding.is_a_cast and not (others or layer):
-        return f"stay in float32: leave out the cast at {site}, turn autocast off, and cast only this line's result."
-    layers = f" Do so for {layer} too, with its weights in float32." if layer and layer != growth.place.layer else ""
-    return (
-        "compute this line and all those that rounded in float32. Turn autocast off there, widen what goes in with "
-        f".float() or dtype=torch.float32, and cast only the last result.{layers}"
+        return f"stay in float32: leave out the cast at {site} and any autocast, and cast only this line's result."
+    widen = (
+        "compute this line and all those that rounded in float32, outside any autocast. Widen what goes in with "
+        ".float() or dtype=torch.float32, and cast only the last result."
     )
+    if layer and layer != growth.place.layer:
+        return (
+            f"{widen} Do so for {layer} too, and for its weights. If the finding then names an earlier layer, the "
+            "result is too small for the model's own rounding, and the whole model needs float32."
+        )
+    return widen
+
+
+def _by_hand_for_gradients(growth: Growth) -> str:
+    if growth.operator == "add" and not growth.has_a_steep_operator:
+        return "add the gradients up in float32: keep the weights in float32 and compute under autocast."
+    if growth.roundings[0].dtype is torch.float16:
+        return "scale the loss with a GradScaler, or use bfloat16. If you do so already, run this layer in float32."
+    return "run this line's forward in float32, with its weights, and outside any autocast."

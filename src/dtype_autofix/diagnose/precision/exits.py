@@ -72,9 +72,9 @@ def at_a_collective(args: Any) -> None:
     """Other ranks' shadows are not sent along, so these end here."""
     tensors = [each for each in tensors_in(args) if _is_plain(each) and twins.of(each)]
     if torch._C._current_autograd_node():
-        ledger.gather_gradients(tensors, "this rank's gradients")
+        ledger.gather_gradients(tensors, "a rank's gradients")
     else:
-        ledger.read(tensors, "what this rank sends")
+        ledger.read(tensors, "what a rank sends")
     for tensor in tensors:
         findings.cannot_watch("the precision of what collectives return")
         twins.drop(tensor)
