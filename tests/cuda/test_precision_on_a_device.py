@@ -11,7 +11,8 @@ FAULTY, HEALTHY = (ROOT / "tests/programs" / name for name in ("lost_precision.p
 
 
 def test_each_cause_gives_one_finding_with_both_of_its_lines(device):
-    summary = passes(audit(FAULTY, device)).stderr.partition("diagnose has ")[2]
+    said, _, summary = passes(audit(FAULTY, device)).stderr.partition("diagnose has ")
+    assert said.count("add the gradients up in float32") == 1
     assert findings_in(summary) == marked_findings("lost_precision")
     marked = {number for number, line in enumerate(FAULTY.read_text().splitlines(), 1) if line.endswith("# ROUNDED")}
     assert len(marked) == 4 and marked <= set(map(int, re.findall(r"rounded to \w+ at \S+?:(\d+)", summary)))

@@ -98,7 +98,7 @@ torch.distributed.destroy_process_group()
     launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
     said = passes(audit(*launcher, "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", script)).stderr
     assert [0 < share < 2 for share, what in drifts_in(said) if "gradients" in what] == [True]
-    assert "no findings, but it could not watch the precision of what collectives return" in said
+    assert re.search("no findings, but it could not watch .*the precision of what collectives return", said)
 
 
 def test_three_faults_need_no_shadow_and_their_fixes_end_them():

@@ -89,6 +89,13 @@ def running_total():
     total.item()
 
 
+def accumulated_gradients():
+    weight = torch.ones(16, dtype=torch.float32 if FIXED else BF16, device=DEVICE, requires_grad=True)
+    for _ in range(700):
+        weight.backward(torch.ones_like(weight))  # precision_lost
+    torch.optim.SGD([weight], 0.1).step()
+
+
 def times():
     stamps = [100.3 + 7.1 * each for each in range(200)]
     seconds = torch.tensor(stamps, dtype=torch.float32 if FIXED else BF16)  # ROUNDED
@@ -121,7 +128,7 @@ def small_logarithm():
 
 
 FAULTS = [noise_schedule, preference_margins, rotary_frequencies, variance_from_two_means, running_total, times]
-for fault in FAULTS + HAS_HALF_KERNELS * [
+for fault in [*FAULTS, accumulated_gradients] + HAS_HALF_KERNELS * [
     gradients_without_a_scaler,
     gradients_that_are_applied_by_hand,
     small_logarithm,

@@ -45,6 +45,8 @@ def values_that_are_truly_zero():
         centred = (each - each.mean()) / each.std()
         results += [centred.mean().item(), (100 * centred.mean(0).mean().abs()).item()]
         results += [(each.softmax(-1).sum(-1) - 1).tolist(), each.softmax(-1).sum(-1).log().tolist()]
+    squares = scores.square().sum(1)
+    results.append((squares[:, None] + squares - 2 * scores @ scores.T).diagonal().tolist())
     exact = randn(64)
     return results, (exact.bfloat16().float() - exact).abs().max().item()
 

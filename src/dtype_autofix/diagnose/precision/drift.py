@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 
 LIMIT_FOR_VALUES, LIMIT_FOR_GRADIENTS = 0.12, 0.5
+NOISE = 1000.0
+"""A shadow that is this many times smaller than the error is no more than float32's own rounding."""
 _SAMPLE_SIZE, _CHUNK_SIZE = 1024, 2**20
 _HIGHEST_MASK = -9000.0
 """The mildest mask in common use is -10,000."""

@@ -15,8 +15,6 @@ from dtype_autofix.numerics import casting
 _EARLIER_LINES, _MOST_OPERANDS = 2, 4
 _ROUNDING_IN_EPSILONS = 0.2
 """The RMS of one rounding."""
-_NOISE = 1000.0
-"""A shadow that is this many times smaller than the error is no more than float32's own rounding."""
 _STEEP, _RARE = 3.0, 50.0
 _ADDING = ("add", "sub", "rsub")
 
@@ -90,7 +88,7 @@ def of_result(name: str, dtype: torch.dtype, measured: drift.Drift, operands: li
     else:
         blamed = max([latest, *(_what_is_left(each.blamed, share) for each in operands)], key=lambda each: each.gain)
     stays_zero = worst is not None and worst.is_zero and share > min(worst.drift.share, 1) / 2
-    return History(measured, rounding, latest, blamed, is_a_gradient, stays_zero or share > _NOISE)
+    return History(measured, rounding, latest, blamed, is_a_gradient, stays_zero or share > drift.NOISE)
 
 
 def _mean_error(measured: drift.Drift) -> float:

@@ -65,7 +65,7 @@ def _measure(tensor: Tensor, kept: Tensor | None = None) -> Reading | None:
         return None
     pair = twins.as_real(tensor), twins.as_real(twin.shadow_of(tensor))
     measured = drift.of_all(*(pair if kept is None else (each[kept] for each in pair)))
-    return Reading(measured, twin.history) if measured.size else None
+    return Reading(measured, twin.history) if measured.size and measured.share <= drift.NOISE else None
 
 
 def _account(what: str, site: CallSite, *more: object) -> _Account:
