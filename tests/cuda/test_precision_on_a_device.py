@@ -5,7 +5,7 @@ import torch
 
 from dtype_autofix.diagnose import operators
 from dtype_autofix.diagnose.precision import attention
-from helpers import ROOT, audit, findings_in, marked_findings, passes, run_program
+from helpers import ROOT, audit, findings_in, marked_findings, needs, passes, run_program
 
 FAULTY, HEALTHY = (ROOT / "tests/programs" / name for name in ("lost_precision.py", "ordinary_rounding.py"))
 
@@ -29,6 +29,7 @@ def test_ordinary_rounding_is_no_finding_and_no_bit_changes(device):
     assert "diagnose has no findings" in done.stderr and "failed" not in done.stderr
 
 
+@needs("torch", ">=2.13")
 @pytest.mark.parametrize("key_heads, keys, is_causal, has_bias", [(4, 5, True, False), (2, 7, False, True)])
 def test_attention_that_is_written_out_agrees_with_torchs(key_heads, keys, is_causal, has_bias):
     query, gradient = torch.randn(2, 2, 4, 5, 8)
@@ -42,6 +43,7 @@ def test_attention_that_is_written_out_agrees_with_torchs(key_heads, keys, is_ca
     torch.testing.assert_close(gradients, list(torch.autograd.grad(result, operands, gradient)))
 
 
+@needs("torch", ">=2.13")
 @pytest.mark.parametrize("kernel", ["flash", "efficient", "cudnn"])
 def test_cudas_attention_has_the_parameters_that_are_written_out(kernel):
     for suffix in "", "_backward":

@@ -40,6 +40,7 @@ _CHECKS = (
     float_masks,
     imaginary_parts,
 )
+_BITWISE = frozenset(["bitwise_and", "bitwise_or", "bitwise_xor"])
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _depth = torch._C._len_torch_dispatch_stack
 
@@ -73,6 +74,8 @@ class Watcher(TorchDispatchMode):
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, operator = kwargs or {}, operators.of(function)
+        if operator and operator.name in _BITWISE and _has_a_number_for_a_tensor(function, args):
+            return function.overloadpacket(*args, **kwargs)
         # Any mode that is left is one of torch's own tracers, which would record the checks.
         if _depth() or (operator and types and _has_a_subclass(types)):
             return function(*args, **kwargs)
@@ -115,6 +118,11 @@ class Watcher(TorchDispatchMode):
 
 # It must outlive its place on the stack: torch 2.4 frees a mode as it pops the last reference, and then returns it.
 _WATCHER = Watcher()
+
+
+def _has_a_number_for_a_tensor(function: Any, args: Any) -> bool:
+    """torch 2.0 hands `x | 1` to a mode as the overload for two tensors, which then refuses the number."""
+    return not isinstance(args[1], torch.Tensor) and "Scalar" not in function.name()
 
 
 def _has_a_subclass(types: Any) -> bool:
