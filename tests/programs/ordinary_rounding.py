@@ -109,6 +109,7 @@ def odd_operators():
     bits = x.clone()
     bits.view(torch.int16).bitwise_and_(0x7FFF)
     recurrent = nn.LSTM(6, 4).to(DEVICE, BF16)(x)[0] if torch.__version__ >= "2.3" else x
+    parts = [*parts, nn.LazyLinear(3).to(DEVICE, BF16)(x)]
     spectrum = torch.fft.rfft(x.float())
     results = [*parts, bits, recurrent, x.to_sparse().to_dense(), spectrum * spectrum.conj(), torch.vmap(torch.sin)(x)]
     return [each.tolist() for each in results]

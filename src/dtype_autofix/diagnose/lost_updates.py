@@ -62,7 +62,7 @@ def look(step: Step, output: Tensor) -> None:
 
 
 def _sources_of(step: Step, output: Tensor) -> tuple[int, ...] | None:
-    alike = [each for each in step.inputs if each.shape == output.shape]
+    alike = [each for each in step.inputs if each.size() == output.size()]  # A lazy weight has no `shape`.
     halves = [tags.address_of(each) for each in alike if each.dtype in casting.HALVES]
     return (*halves, *(address for each in alike for address in _sources.get(each) or ()))[:_MOST_SOURCES] or None
 
