@@ -49,7 +49,7 @@ class Value:
 
 class Run:
     def __init__(self, path: Path, status: int, was_interrupted: bool) -> None:
-        self.status, self.was_interrupted = status, was_interrupted
+        self.was_interrupted = was_interrupted
         self.by_kind: defaultdict[str, list[dict[str, Any]]] = defaultdict(list)
         for line in path.read_bytes().splitlines():
             with contextlib.suppress(ValueError):  # A process that was killed may have left half a line.
