@@ -59,10 +59,12 @@ def watched_run(name, precision, device):
 
     (records := Path(os.environ[FINDINGS_VARIABLE])).write_text("")
     findings.forget()
+    # At the default scale, the scaler would skip both steps of a pretrained model.
+    options = {"rate": 1e-5, "scale": 2.0**8} if name in PRETRAINED else {}
     leave = mode.enter()
     with contextlib.redirect_stderr(io.StringIO()) as said:
         try:
-            infer_and_train(*build(name, precision, device), precision, device, 1e-5 if name in PRETRAINED else 1e-3)
+            infer_and_train(*build(name, precision, device), precision, device, **options)
         finally:
             leave()
             ledger.close()

@@ -23,14 +23,14 @@ def first_result(output):
     return first.float().square().mean() if first.dim() else first
 
 
-def infer_and_train(model, inputs, precision, device, rate=1e-3):
+def infer_and_train(model, inputs, precision, device, rate=1e-3, scale=2.0**16):
     import torch
 
     is_mixed = precision == "float16 autocast"
     with torch.no_grad(), torch.autocast(device, torch.float16, enabled=is_mixed):
         model.eval()(**inputs)
     optimizer = torch.optim.AdamW(model.train().parameters(), lr=rate)
-    scaler = torch.amp.GradScaler(device, enabled=is_mixed)
+    scaler = torch.amp.GradScaler(device, scale, enabled=is_mixed)
     for _ in range(STEPS):
         with torch.autocast(device, torch.float16, enabled=is_mixed):
             output = model(**inputs)
