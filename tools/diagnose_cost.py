@@ -11,13 +11,14 @@ import functools
 import gc
 import json
 import os
-import resource
+import re
 import statistics
 import subprocess
 import sys
 import time
 import tracemalloc
 import warnings
+from pathlib import Path
 
 from dtype_autofix.core.settings import FINDINGS_VARIABLE
 
@@ -80,6 +81,11 @@ def memory():
     return heaps[2] - heaps[1] < 2**19
 
 
+def peak_resident_bytes():
+    """`ru_maxrss` would start at the peak of the parent."""
+    return 1024 * int(re.search(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[1])
+
+
 def steps_alone(tokens, device):
     """Prints the seconds and the peak memory so far, for each step."""
     import torch
@@ -91,11 +97,7 @@ def steps_alone(tokens, device):
         start = time.perf_counter()
         step()
         torch.get_device_module(device).synchronize()
-        peak = (
-            torch.cuda.max_memory_allocated()
-            if device == "cuda"
-            else 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-        )
+        peak = torch.cuda.max_memory_allocated() if device == "cuda" else peak_resident_bytes()
         rows.append((time.perf_counter() - start, peak))
     print(json.dumps(rows))
 
