@@ -50,10 +50,9 @@ def _spread_into(output: Tensor, step: Step, activations: list[Tensor]) -> tuple
 
 
 def _tell(origin: origins.Origin, narrow: torch.dtype, step: Step, output: Tensor) -> None:
-    place = places.here()
     message = (
         f"float64 was made here, {origin.how}. Promotion spread it into a large activation of a {dtype_name(narrow)} "
-        f"model at {place.site}{f' in {place.layer}' if place.layer else ''}, which costs time and memory."
+        f"model at {places.here().describe()}, which costs time and memory."
     )
     by_hand = f"cast it here with .to(torch.{dtype_name(narrow)})."
     sizes = f"That has {output.numel():,} values."

@@ -40,7 +40,6 @@ def _name_of_a_weight(tensors: list[Tensor]) -> str:
         for name, member in (
             item for kind in ("_parameters", "_buffers") for item in vars(layer).get(kind, {}).items()
         ):
-            is_plain = type(member) in (Tensor, torch.nn.Parameter) and operators.is_readable(member)
-            if is_plain and tags.address_of(member) in addresses:
+            if operators.is_plain(member) and tags.address_of(member) in addresses:
                 return f"{type(layer).__name__}.{name}"
     return "a weight" if any(isinstance(base_of(each), torch.nn.Parameter) for each in tensors) else ""

@@ -105,6 +105,11 @@ def is_readable(value: Any) -> bool:
     return not (tracers.is_symbolic(value) or value.is_quantized or value._is_zerotensor())
 
 
+def is_plain(value: Any) -> bool:
+    """Readable, and of no subclass that could run code of its own."""
+    return type(value) in (Tensor, torch.nn.Parameter) and is_readable(value)
+
+
 class Step:
     """One call of an operator. An operator for lists makes one for each of their tensors."""
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from dtype_autofix.core.events import dtype_name
-from dtype_autofix.diagnose import places
+from dtype_autofix.diagnose import operators, places
 from dtype_autofix.diagnose.causes import Cause
 from dtype_autofix.diagnose.findings import Finding
 from dtype_autofix.diagnose.operators import Step
@@ -40,7 +40,7 @@ def cause_of(step: Step, output: Tensor, wide: Tensor) -> Cause | None:
     if not lost.numel():
         return None
     name, dtype, limit = step.operator.name, dtype_name(output.dtype), torch.finfo(output.dtype).max
-    size, what = lost.abs().max().item(), "a cast" if name in ("to_copy", "copy") else name
+    size, what = lost.abs().max().item(), "a cast" if name in operators.CASTS else name
     if size > limit:
         message, sizes = f"{what} overflowed {dtype}, whose limit is {limit:g}.", f"It reached {size:.6g}."
     else:
@@ -72,7 +72,7 @@ class Growth(Cause):
 def _hides_scores(step: Step, lost: Tensor, output: Tensor) -> bool:
     if 1 < lost.numel() < output.numel() and lost[0] < 0 and (lost == lost[0]).all():
         return True
-    if step.operator.name in ("to_copy", "copy"):
+    if step.operator.name in operators.CASTS:
         return bool(((lost <= -1e6) | (lost >= 1e30)).all())
     if any(abs(constant) >= LIMIT for constant in step.constants()):
         return bool((lost == lost[0]).all())  # As in (1 - mask) * -1e9.

@@ -32,6 +32,9 @@ class Place(NamedTuple):
     """Whose code called torch: the user's own, a library's, or the function that collates a batch."""
     is_backward: bool = False
 
+    def describe(self) -> str:
+        return f"{self.site} in {self.layer}" if self.layer else str(self.site)
+
 
 _owners: dict[str, str] = {}
 _places: dict[tuple[Any, ...], Place] = {}

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from dtype_autofix.core.events import dtype_name
-from dtype_autofix.diagnose import batches, findings, places, tags
+from dtype_autofix.diagnose import batches, findings, operators, places, tags
 from dtype_autofix.diagnose.operators import Step
 from dtype_autofix.numerics import casting
 
@@ -33,7 +33,7 @@ def _cast_by(step: Step, output: Tensor) -> Tensor | None:
     name, is_half = step.operator.name, output.dtype in casting.HALVES
     if name in _RANGES:
         return step.operator.function(*step.args, dtype=torch.float64) if is_half else None
-    if name not in ("to_copy", "copy") and not (is_half and name in _PROMOTING):
+    if name not in operators.CASTS and not (is_half and name in _PROMOTING):
         return None
     for source, tag in zip(step.inputs[::-1], step.tags[::-1]):
         if source.numel() > 1 and tag is not _COUNT and tag is not tags.UNWRITTEN:

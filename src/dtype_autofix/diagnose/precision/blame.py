@@ -36,8 +36,7 @@ def _how(growth: Growth) -> str:
 
 
 def _where_rounded(rounding: Rounding, others: list[CallSite]) -> str:
-    place = rounding.place
-    where = " and ".join([f"{place.site}{f' in {place.layer}' if place.layer else ''}", *map(str, others)])
+    where = " and ".join([rounding.place.describe(), *map(str, others)])
     return f"{rounding.member or 'The operands'} had been rounded to {dtype_name(rounding.dtype)} at {where}."
 
 

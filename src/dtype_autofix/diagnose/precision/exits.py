@@ -10,19 +10,16 @@ import torch
 from torch import Tensor
 
 from dtype_autofix.core.tensors import tensors_in
-from dtype_autofix.diagnose import findings, operators
+from dtype_autofix.diagnose import findings
+from dtype_autofix.diagnose.operators import is_plain
 from dtype_autofix.diagnose.precision import ledger, twins, updates
 from dtype_autofix.source import layers, stack
 
 _DEEPEST = 4
 
 
-def _is_plain(value: Any) -> bool:
-    return type(value) in (Tensor, torch.nn.Parameter) and operators.is_readable(value)
-
-
 def _fields(value: Any, name: str = "", depth: int = 0) -> Iterator[tuple[str, Tensor]]:
-    if _is_plain(value):
+    if is_plain(value):
         yield name, value.detach()
     elif depth < _DEEPEST:
         for key, item in _items(value):
@@ -50,7 +47,7 @@ def at_a_layers_end(layer: Any, output: Any) -> None:
         return
     mask = stack.variables_of(call).get("kwargs", {}).get("attention_mask")
     for name, tensor in _fields(output):
-        is_padded = _is_plain(mask) and mask.dim() == 2 and tensor.dim() > 2 and tensor.shape[:2] == mask.shape
+        is_padded = is_plain(mask) and mask.dim() == 2 and tensor.dim() > 2 and tensor.shape[:2] == mask.shape
         kept = mask.to(tensor.device) != 0 if is_padded else None
         ledger.read([tensor], f"the {name or 'output'} of {type(layer).__name__}", kept)
 
@@ -63,14 +60,14 @@ def at_backward(losses: Any) -> None:
 
 def at_a_step(optimizer: Any) -> None:
     gradients = [weight.grad for group in optimizer.param_groups for weight in group["params"]]
-    ledger.gather_gradients((each.detach() for each in gradients if _is_plain(each)), "the gradients")
+    ledger.gather_gradients((each.detach() for each in gradients if is_plain(each)), "the gradients")
     ledger.judge_gradients()
     updates.note_a_step()
 
 
 def at_a_collective(args: Any) -> None:
     """Other ranks' shadows are not sent along, so these end here."""
-    tensors = [each for each in tensors_in(args) if _is_plain(each) and twins.of(each)]
+    tensors = [each for each in tensors_in(args) if is_plain(each) and twins.of(each)]
     if torch._C._current_autograd_node():
         ledger.gather_gradients(tensors, "a rank's gradients")
     else:
