@@ -21,10 +21,10 @@ import warnings
 from pathlib import Path
 
 from dtype_autofix.core.settings import FINDINGS_VARIABLE
+from under_diagnose import DIAGNOSE, restart_under_diagnose
 
 BAR, ROUNDS = 2.0, 7
 SHADOWS_TIME_BAR, SHADOWS_MEMORY_BAR, SHADOWS_GROWTH_BAR = 8.0, 4.0, 1.05
-DIAGNOSE = [sys.executable, "-m", "dtype_autofix", "diagnose"]
 PRECISIONS = ("float32", "bfloat16", "autocast")
 
 
@@ -131,9 +131,7 @@ if __name__ == "__main__":
         sys.exit(steps_alone(options.tokens, options.device))
     if unknown := set(options.names) - {*PRECISIONS, "memory", "shadows"}:
         parser.error(f"no benchmark is called {', '.join(unknown)}")
-    if FINDINGS_VARIABLE not in os.environ:
-        command = [*DIAGNOSE, "--", sys.executable, "-u", *sys.argv]
-        sys.exit(subprocess.call(command, env={**os.environ, "OMP_NUM_THREADS": "1"}))
+    restart_under_diagnose()
 
     import torch  # noqa: F401 (importing it starts the watch)
 

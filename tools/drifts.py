@@ -11,7 +11,6 @@ import itertools
 import json
 import os
 import statistics
-import subprocess
 import sys
 import warnings
 from collections import Counter, defaultdict
@@ -19,6 +18,7 @@ from pathlib import Path
 
 from dtype_autofix.core.settings import FINDINGS_VARIABLE
 from false_alarms import PRECISIONS, first_result, infer_and_train
+from under_diagnose import restart_under_diagnose
 
 MOST_FALSE_ALARMS = 0.02
 PRETRAINED = {
@@ -151,7 +151,5 @@ if __name__ == "__main__":
     parser.add_argument("only", nargs="*", metavar="MODEL", help="such as llama or distilbert/distilgpt2; default: all")
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
     args = parser.parse_args()
-    if FINDINGS_VARIABLE in os.environ:
-        sys.exit(check(args.only, args.device))
-    command = [sys.executable, "-m", "dtype_autofix", "diagnose", "--precision", "--", sys.executable, *sys.argv]
-    sys.exit(subprocess.call(command, env={**os.environ, "OMP_NUM_THREADS": "1"}))
+    restart_under_diagnose("--precision")
+    sys.exit(check(args.only, args.device))

@@ -3,13 +3,11 @@
 import argparse
 import contextlib
 import io
-import os
-import subprocess
 import sys
 import warnings
 from collections import Counter
 
-from dtype_autofix.core.settings import FINDINGS_VARIABLE
+from under_diagnose import restart_under_diagnose
 
 PRECISIONS, STEPS = ("bfloat16", "float16 autocast"), 2
 
@@ -87,7 +85,5 @@ if __name__ == "__main__":
     parser.add_argument("only", nargs="*", metavar="ARCHITECTURE", help="such as llama; default: all")
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
     args = parser.parse_args()
-    if FINDINGS_VARIABLE in os.environ:
-        sys.exit(check(args.only, args.device))
-    command = [sys.executable, "-m", "dtype_autofix", "diagnose", "--", sys.executable, *sys.argv]
-    sys.exit(subprocess.call(command, env={**os.environ, "OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1"}))
+    restart_under_diagnose(HF_HUB_OFFLINE="1")
+    sys.exit(check(args.only, args.device))
