@@ -37,6 +37,13 @@ def pytest_terminal_summary(terminalreporter):
 
 
 @pytest.fixture(autouse=True)
+def seeded():
+    """Whether a fault shows can depend on a layer's first weights. Code that runs in a child needs its own seed."""
+    if torch := sys.modules.get("torch"):
+        torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
 def optimizers_have_their_hooks():
     """On old torch, the first torch.compile takes the hooks off every optimizer, and so out of all later tests."""
     torch = sys.modules.get("torch")

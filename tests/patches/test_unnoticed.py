@@ -64,6 +64,7 @@ def test_training_under_autocast_with_gevent():
         from gevent import monkey
         monkey.patch_all()
         import torch
+        torch.manual_seed(0)
         layer, losses = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Linear(8, 8)), []
         for _ in range(4):
             with torch.autocast("cpu", torch.bfloat16):

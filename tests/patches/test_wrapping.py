@@ -43,9 +43,10 @@ def test_no_repair_puts_a_wrapper_in_place(disabled):
         wrappers = set(targets.by_wrapper)
         torch.nn.Embedding(4, 2)(torch.tensor([1], dtype=torch.uint16))
         LlamaConfig.from_dict({"dtype": "float32"})
+        torch.manual_seed(0)
         for dtype in torch.float32, torch.bfloat16, torch.float16:
             layer = torch.nn.Linear(2, 2).to(dtype)
-            optimizer = torch.optim.Adam(layer.parameters())
+            optimizer = torch.optim.Adam(layer.parameters(), lr=0.1)  # A smaller step may leave no cast stale.
             with torch.autocast("cpu", torch.bfloat16):
                 for _ in range(2):
                     (layer(torch.ones(2, dtype=dtype)).sum() * 1e-4).backward(), optimizer.step()
