@@ -56,16 +56,40 @@ def test_shadows_do_not_grow_and_give_way_when_memory_runs_out(whose):
     assert "could not watch precision after its shadows ran out of memory" in done.stderr
 
 
-def test_shadows_stop_before_linux_would_kill_the_process(tmp_path, monkeypatch):
+ROOMY = {"proc/meminfo": "MemTotal:  1000 kB\nMemAvailable:  900 kB\n"}
+LINUX_FILES = {
+    "a machine": {"proc/meminfo": "MemTotal:  1000 kB\nMemFree:  5 kB\nMemAvailable:  {left} kB\n"},
+    "a step of a job, with cgroup 2": {
+        **ROOMY,
+        "proc/self/cgroup": "0::/job/step\n",
+        "sys/fs/cgroup/job/step/memory.max": "max\n",
+        "sys/fs/cgroup/job/memory.max": "1000\n",
+        "sys/fs/cgroup/job/memory.stat": "anon {rest}\nfile 120\nshmem 100\nanon_thp 500\n",
+    },
+    "a container, with cgroup 1": {
+        **ROOMY,
+        "proc/self/cgroup": "5:cpu,cpuacct:/docker/1f\n4:memory:/docker/1f\n0::/\n",
+        "sys/fs/cgroup/memory/memory.limit_in_bytes": "1000\n",
+        "sys/fs/cgroup/memory/memory.stat": "shmem 100\ntotal_cache 120\ntotal_rss {rest}\ntotal_shmem 100\n",
+    },
+}
+
+
+@pytest.mark.parametrize("limited", LINUX_FILES)
+def test_shadows_stop_before_linux_would_kill_the_process(limited, tmp_path, monkeypatch):
     torch = pytest.importorskip("torch")
     from dtype_autofix.diagnose.precision import memory
 
-    monkeypatch.setattr(memory, "_MEMINFO", file := tmp_path / "meminfo")
-    file.write_text("MemTotal:  1000 kB\nMemFree:  5 kB\nMemAvailable:  40 kB\n")
-    memory.count(torch.empty(2**24))
-    file.write_text("MemTotal:  1000 kB\nMemFree:  5 kB\nMemAvailable:  20 kB\n")
-    with pytest.raises(MemoryError):
+    def make_a_shadow(left):
+        for name, text in LINUX_FILES[limited].items():
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / name).write_text(text.format(left=left, rest=900 - left))
         memory.count(torch.empty(2**24))
+
+    monkeypatch.setattr(memory, "_ROOT", tmp_path)
+    make_a_shadow(left=40)
+    with pytest.raises(MemoryError):
+        make_a_shadow(left=20)
 
 
 @needs("torch", ">=2.4")
