@@ -43,9 +43,14 @@ for offset in 0, 0, 1e6:
     assert path.read_text() == START + code.replace("head(centred)", "head(centred.float())")
 
 
-def test_an_edit_that_brings_an_error_is_tried_at_the_call(tmp_path):
-    path = project(tmp_path, FAULT + "wanted = x.dtype\nassert wanted is torch.float64\n")
-    assert "brought a new error, AssertionError" in summary_of(passes(fix(tmp_path)))
+@pytest.mark.parametrize(
+    "ending, error, status",
+    [("assert wanted is torch.float64", "AssertionError", 0), ("sys.exit(wanted.itemsize)", "exit status 4", 1)],
+)
+def test_an_edit_that_brings_an_error_is_tried_at_the_call(tmp_path, ending, error, status):
+    path = project(tmp_path, f"{FAULT}print(head(x))\nwanted = x.dtype\n{ending}\n")
+    done = fix(tmp_path)
+    assert done.returncode == status and f"brought a new error, {error}" in summary_of(done)
     assert "head(x.float())" in path.read_text() and ")).float()" not in path.read_text()
 
 

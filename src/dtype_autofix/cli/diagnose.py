@@ -2,34 +2,23 @@
 
 from __future__ import annotations
 
-import contextlib
-import json
 import os
 import signal
-import tempfile
-from pathlib import Path
 from typing import Any
 
 from dtype_autofix.cli import child
 from dtype_autofix.core import settings
 from dtype_autofix.output.text import say
 
-_NOTHING_WATCHED = (
-    "nothing was watched, because no process imported torch with this package started. If the command uses another "
-    "Python, install dtype-autofix there too."
-)
 _NOTHING_COMPARED = "nothing was compared with float32, because no half-precision value was seen to reach an output."
 _MOST_ROWS = 10
 
 
 def run(command: list[str], has_shadows: bool) -> int:
-    with tempfile.TemporaryDirectory(prefix="dtype-autofix-") as folder:
-        (path := Path(folder, "findings")).touch()
-        variables = {settings.FINDINGS_VARIABLE: str(path), settings.SHADOWS_VARIABLE: "1" if has_shadows else ""}
-        status, _ = child.run(command, variables)
-        records = _records(path)
-        for line in [*(drift_table(records) if has_shadows and records else ()), *summary(records)]:
-            say(line)
+    variables = {settings.SHADOWS_VARIABLE: "1" if has_shadows else ""}
+    status, _, records = child.run(command, settings.FINDINGS_VARIABLE, variables)
+    for line in [*(drift_table(records) if has_shadows and records else ()), *summary(records)]:
+        say(line)
     if status < 0:  # A signal has ended the command, so it ends this process too.
         if -status != signal.SIGKILL:
             signal.signal(-status, signal.SIG_DFL)
@@ -37,17 +26,9 @@ def run(command: list[str], has_shadows: bool) -> int:
     return status
 
 
-def _records(path: Path) -> list[dict[str, Any]]:
-    records = []
-    for line in path.read_bytes().splitlines():
-        with contextlib.suppress(ValueError):  # A process that was killed may have left half a line.
-            records.append(json.loads(line))
-    return records
-
-
 def summary(records: list[dict[str, Any]]) -> list[str]:
     if not records:
-        return [_NOTHING_WATCHED]
+        return [f"nothing was watched, {child.WHY_NOTHING_WAS_WATCHED}"]
     # Ranks find the same things, and the first to find one stands for the others.
     findings: dict[str, str] = {}
     explained = {topic for record in records for topic in record.get("explains", ())}

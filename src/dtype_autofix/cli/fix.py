@@ -6,7 +6,6 @@ import functools
 import os
 import signal
 import sys
-import tempfile
 from collections.abc import Collection
 from pathlib import Path
 
@@ -18,10 +17,6 @@ from dtype_autofix.fix.sources import Sources
 from dtype_autofix.output import text
 
 _STOPPING = [each for each in signal.Signals if each.name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT")]
-_NOTHING_WATCHED = (
-    "watched nothing, because no process imported torch with this package started. If the command uses another "
-    "Python, install dtype-autofix there too."
-)
 
 
 def run(command: list[str], writes: bool) -> int:
@@ -50,20 +45,17 @@ def run(command: list[str], writes: bool) -> int:
 
 
 def _run_once(command: list[str]) -> Run:
-    with tempfile.TemporaryDirectory(prefix="dtype-autofix-") as folder:
-        (path := Path(folder, "records")).touch()
-        variables = {
-            settings.FIX_VARIABLE: str(path),
-            "DTYPE_AUTOFIX": "all" if registry.current_settings().mode == "all" else "on",
-            "PYTHONHASHSEED": os.environ.get("PYTHONHASHSEED", "0"),
-            # Bytecode is checked by size and second, so it could outlive an edit.
-            "PYTHONDONTWRITEBYTECODE": "1",
-            # A graph has no source to edit. The two names are those of old and new releases.
-            "TORCHDYNAMO_DISABLE": "1",
-            "TORCH_COMPILE_DISABLE": "1",
-        }
-        status, received = child.run(command, variables, stdout=sys.stderr.fileno())
-        return Run(path, status, was_interrupted=any(number in _STOPPING for number in received))
+    variables = {
+        "DTYPE_AUTOFIX": "all" if registry.current_settings().mode == "all" else "on",
+        "PYTHONHASHSEED": os.environ.get("PYTHONHASHSEED", "0"),
+        # Bytecode is checked by size and second, so it could outlive an edit.
+        "PYTHONDONTWRITEBYTECODE": "1",
+        # A graph has no source to edit. The two names are those of old and new releases.
+        "TORCHDYNAMO_DISABLE": "1",
+        "TORCH_COMPILE_DISABLE": "1",
+    }
+    status, received, records = child.run(command, settings.FIX_VARIABLE, variables, stdout=sys.stderr.fileno())
+    return Run(records, status, was_interrupted=any(number in _STOPPING for number in received))
 
 
 def _preview(first: Run, sources: Sources) -> int:
@@ -88,7 +80,7 @@ def _summarize(last: Run, sources: Sources, mended: Collection[Name]) -> int:
     elif last.error:
         _say(f"saw an error end the run, or one of its threads, and has not seen the code after it: {last.error}")
     elif not last.by_kind["watched"]:
-        _say(_NOTHING_WATCHED)
+        _say(f"watched nothing, {child.WHY_NOTHING_WAS_WATCHED}")
         return 0
     elif not last.faults and not sources.were_changed_by_others:
         _say("saw the source, as it now stands, run to its end with no repair. That does not prove the model right.")

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
+import re
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from dtype_autofix.edits.edit import Edit
@@ -48,18 +47,18 @@ class Value:
 
 
 class Run:
-    def __init__(self, path: Path, status: int, was_interrupted: bool) -> None:
+    def __init__(self, records: list[dict[str, Any]], status: int, was_interrupted: bool) -> None:
         self.was_interrupted = was_interrupted
         self.by_kind: defaultdict[str, list[dict[str, Any]]] = defaultdict(list)
-        for line in path.read_bytes().splitlines():
-            with contextlib.suppress(ValueError):  # A process that was killed may have left half a line.
-                record = json.loads(line)
-                self.by_kind[record["kind"]].append(record)
+        for record in records:
+            self.by_kind[record["kind"]].append(record)
         self.values, self.faults = self._read_values(), self._read_faults()
         # Once a rank has failed, the others and their launcher fail too.
         errors = [record for record in self.by_kind["error"] if status or record["is_of_a_thread"]]
         errors.sort(key=lambda record: record["time"])
         self.error = errors[0]["text"] if errors else f"exit status {status}" if status else ""
+        self.kind_of_error = re.sub(r"\d+", "", self.error) if errors else self.error
+        """Lines, sizes and addresses in a message may differ between runs."""
         self.error_places = {tuple(place) for record in errors[:1] for place in record["places"]}
 
     def _read_values(self) -> dict[str, Value]:

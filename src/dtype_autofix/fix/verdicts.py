@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -38,7 +37,7 @@ class Comparison:
         return next((objection for check in checks if (objection := check()).faults), None)
 
     def _new_error(self) -> Objection:
-        old, new = (re.sub(r"\d+", "", run.error) for run in (self._before, self._after))
+        old, new = self._before.kind_of_error, self._after.kind_of_error
         lines = {(file, self._renumber(file, line)) for file, line in self._after.error_places}
         on_its_way = {name for name in self._choices if name[:2] in lines}
         blamed = self._moved or on_its_way or self._early or set(self._choices)
