@@ -23,6 +23,13 @@ def several_parents():
     return net(z).sum().item() + net(z * 2).sum().item()
 
 
+def statistics_that_reach_a_loss():
+    mean = torch.from_numpy(rng.normal(size=3))  # .float()
+    x = torch.randn(16, 3) - mean
+    losses = F.binary_cross_entropy_with_logits(net(x) + x, torch.ones(16, 3), reduction="none")
+    return losses.mean().item() + net(x * 2).sum().item()
+
+
 def a_named_dtype():
     mask = torch.ones(4, 4, dtype=torch.long).tril()  # dtype=torch.bool
     q = torch.randn(1, 4, 2)
@@ -130,6 +137,8 @@ def a_line_with_two_dtypes():
 
 for each in one_origin, several_parents, a_named_dtype, an_amplified_cast, another_use, an_array_that_changes:
     print("RESULT", "float32", each())
-print("RESULT", "float32", amplified_only_later() + a_leaf() + a_helper_with_two_dtypes())
+print(
+    "RESULT", "float32", amplified_only_later() + a_leaf() + a_helper_with_two_dtypes() + statistics_that_reach_a_loss()
+)
 print("RESULT", "float32", out_of_sight() + two_heads() + a_line_with_two_dtypes())
 print("RESULT", "torch.bfloat16", a_residual_stream())
