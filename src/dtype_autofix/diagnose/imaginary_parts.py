@@ -14,7 +14,7 @@ from dtype_autofix.diagnose.operators import Step
 
 _FOR_A_CAST = (
     "keep complex weights out of the cast: give .to() only the device, or store the weight as "
-    "torch.view_as_real(weight), and use torch.view_as_complex in forward."
+    "torch.view_as_real(weight), and use torch.view_as_complex(weight.float()) in forward."
 )
 _FOR_A_COPY = "make the weight complex before this line copies into it, with dtype=torch.complex64."
 
