@@ -5,7 +5,7 @@ import torch
 
 from dtype_autofix.diagnose import operators
 from dtype_autofix.diagnose.precision import attention
-from helpers import ROOT, audit, findings_in, marked_findings, needs, passes, run_program
+from helpers import ROOT, audit, findings_in, has, marked_findings, needs, passes, run_program
 
 FAULTY, HEALTHY = (ROOT / "tests/programs" / name for name in ("lost_precision.py", "ordinary_rounding.py"))
 
@@ -13,6 +13,7 @@ FAULTY, HEALTHY = (ROOT / "tests/programs" / name for name in ("lost_precision.p
 def test_each_cause_gives_one_finding_with_both_of_its_lines(device):
     said, _, summary = passes(audit(FAULTY, device)).stderr.partition("diagnose has ")
     assert said.count("add the gradients up in float32") == 1
+    assert said.count("too small for float16") == (has("torch", ">=2.3") or device != "cpu")
     assert findings_in(summary) == marked_findings("lost_precision")
     marked = {number for number, line in enumerate(FAULTY.read_text().splitlines(), 1) if line.endswith("# ROUNDED")}
     assert len(marked) == 4 and marked <= set(map(int, re.findall(r"rounded to \w+ at \S+?:(\d+)", summary)))

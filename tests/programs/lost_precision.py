@@ -89,6 +89,16 @@ def running_total():
     total.item()
 
 
+@torch.no_grad()
+def total_of_an_evaluation():
+    """Some of its terms lose precision by chance, which must not excuse the total."""
+    model, total = nn.Linear(8, 4).to(DEVICE, BF16), 0
+    for _ in range(900):
+        x, labels = randn(4, 8).bfloat16(), torch.randint(4, (4,)).to(DEVICE)
+        total += widened(nn.functional.cross_entropy(model(x), labels))  # precision_lost from 2.3
+    (total / 900).item()
+
+
 def accumulated_gradients():
     weight = torch.ones(16, dtype=torch.float32 if FIXED else BF16, device=DEVICE, requires_grad=True)
     for _ in range(700):
@@ -127,8 +137,16 @@ def small_logarithm():
     torch.save({"gain": (1 + widened(x)).log().half()}, io.BytesIO())  # precision_lost from 2.3
 
 
+def likelihoods_that_underflow():
+    chances = (torch.rand(32, 12) / 5 + 0.1).to(DEVICE, HALF)
+    likelihoods = widened(chances).prod(-1)  # precision_lost from 2.3
+    likelihoods.float().tolist()
+
+
 FAULTS = [noise_schedule, preference_margins, rotary_frequencies, variance_from_two_means, running_total, times]
 for fault in [*FAULTS, accumulated_gradients] + HAS_HALF_KERNELS * [
+    total_of_an_evaluation,
+    likelihoods_that_underflow,
     gradients_without_a_scaler,
     gradients_that_are_applied_by_hand,
     small_logarithm,

@@ -43,8 +43,9 @@ class Growth(NamedTuple):
     gain: float
     values: int
     operator: str
-    """The one among them with the largest gain. The next two fields are about it too."""
+    """The one among them with the largest gain. The next three fields are about it too."""
     operators_gain: float
+    has_underflowed: bool
     roundings: list[Rounding]
     """Those of its operands, the worst first."""
 
@@ -81,7 +82,7 @@ def of_result(name: str, dtype: torch.dtype, measured: drift.Drift, operands: li
     has_rounded = not worst or (dtype in casting.HALVES and name not in operators.MOVING)
     rounding = Rounding(place, dtype, name in operators.CASTS, earlier) if has_rounded else earlier[0]
     latest = _growth_at(
-        place, name, measured, operands, earlier if worst and name not in operators.CASTS else [rounding]
+        place, name, dtype, measured, operands, earlier if worst and name not in operators.CASTS else [rounding]
     )
     if worst and worst.is_lost and share > drift.limit(is_a_gradient):  # What follows from a loss is no new cause.
         blamed = worst.blamed
@@ -96,16 +97,24 @@ def _mean_error(measured: drift.Drift) -> float:
 
 
 def _growth_at(
-    place: places.Place, name: str, measured: drift.Drift, operands: list[History], roundings: list[Rounding]
+    place: places.Place,
+    name: str,
+    dtype: torch.dtype,
+    measured: drift.Drift,
+    operands: list[History],
+    roundings: list[Rounding],
 ) -> Growth:
     ordinary = _ROUNDING_IN_EPSILONS * torch.finfo(roundings[0].dtype).eps
     entered_with = [each.latest.drift_before if each.latest.place == place else each.drift.share for each in operands]
     before = max([ordinary, *entered_with])
     own_gain = measured.share / max([ordinary, *(each.drift.share for each in operands)])
-    own = Growth(place, before, 0, measured.values, name, own_gain, roundings)
+    has_underflowed = dtype is torch.float16 and measured.size < measured.values * torch.finfo(dtype).tiny ** 2
+    own = Growth(place, before, 0, measured.values, name, own_gain, has_underflowed, roundings)
     in_a_row = [each.latest for each in operands if each.latest.place == place]
     steepest = max([own, *in_a_row], key=lambda each: each.operators_gain)
-    return steepest._replace(drift_before=before, gain=measured.share / before)
+    gain = measured.share / before
+    # One term of a long total may have been steep by chance. The others dilute that.
+    return steepest._replace(drift_before=before, gain=gain, operators_gain=min(steepest.operators_gain, gain))
 
 
 def _what_is_left(growth: Growth, share: float) -> Growth:
