@@ -143,10 +143,16 @@ def likelihoods_that_underflow():
     likelihoods.float().tolist()
 
 
+def tiny_differences():
+    kept = (1 - torch.rand(64) * 1e-5).to(DEVICE, torch.float32 if FIXED else HALF)
+    (1 - kept).tolist()  # precision_lost from 2.3
+
+
 FAULTS = [noise_schedule, preference_margins, rotary_frequencies, variance_from_two_means, running_total, times]
 for fault in [*FAULTS, accumulated_gradients] + HAS_HALF_KERNELS * [
     total_of_an_evaluation,
     likelihoods_that_underflow,
+    tiny_differences,
     gradients_without_a_scaler,
     gradients_that_are_applied_by_hand,
     small_logarithm,

@@ -15,6 +15,8 @@ from dtype_autofix.numerics import casting
 _EARLIER_LINES, _MOST_OPERANDS = 2, 4
 _ROUNDING_IN_EPSILONS = 0.2
 """The RMS of one rounding."""
+_SMALLEST_FLOAT16 = 2.0**-24
+"""An error below this is a large drift only where the result has underflowed. A cancellation leaves a larger one."""
 _STEEP, _RARE = 3.0, 50.0
 _ADDING = ("add", "sub", "rsub")
 
@@ -108,7 +110,7 @@ def _growth_at(
     entered_with = [each.latest.drift_before if each.latest.place == place else each.drift.share for each in operands]
     before = max([ordinary, *entered_with])
     own_gain = measured.share / max([ordinary, *(each.drift.share for each in operands)])
-    has_underflowed = dtype is torch.float16 and measured.size < measured.values * torch.finfo(dtype).tiny ** 2
+    has_underflowed = dtype is torch.float16 and _mean_error(measured) < _SMALLEST_FLOAT16**2
     own = Growth(place, before, 0, measured.values, name, own_gain, has_underflowed, roundings)
     in_a_row = [each.latest for each in operands if each.latest.place == place]
     steepest = max([own, *in_a_row], key=lambda each: each.operators_gain)
