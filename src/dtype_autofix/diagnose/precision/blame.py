@@ -47,10 +47,10 @@ def _by_hand(growth: Growth, others: list[CallSite]) -> str:
         return _by_hand_for_gradients(growth)
     if rounding.member:
         return f"keep {rounding.member} in float32: save it before the cast at {site}, and put it back after."
-    if growth.has_underflowed and growth.has_a_steep_operator:
-        return "this result is too small for float16. Compute it in float32, outside any autocast, and keep it there."
     if not growth.has_a_steep_operator:
         return "keep a running value in float32. For a layer, run it and its neighbours in float32."
+    if growth.has_underflowed:
+        return "this result is too small for float16. Compute it in float32, outside any autocast, and keep it there."
     if rounding.is_a_cast and not (others or layer):
         return f"stay in float32: leave out the cast at {site} and any autocast, and cast only this line's result."
     widen = (
