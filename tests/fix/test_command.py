@@ -51,7 +51,7 @@ def test_an_edit_that_brings_an_error_is_tried_at_the_call(tmp_path, ending, err
     path = project(tmp_path, f"{FAULT}print(head(x))\nwanted = x.dtype\n{ending}\n")
     done = fix(tmp_path)
     assert done.returncode == status and f"brought a new error, {error}" in summary_of(done)
-    assert "head(x.float())" in path.read_text() and ")).float()" not in path.read_text()
+    assert path.read_text().count("head(x.float())") == 2 and ")).float()" not in path.read_text()
 
 
 def test_what_stays_and_the_error_that_ended_the_run_are_named(tmp_path):
