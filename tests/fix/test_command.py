@@ -54,6 +54,17 @@ def test_an_edit_that_brings_an_error_is_tried_at_the_call(tmp_path, ending, err
     assert path.read_text().count("head(x.float())") == 2 and ")).float()" not in path.read_text()
 
 
+def test_an_edit_that_brings_a_fault_is_taken_back_when_the_errors_numbers_vary(tmp_path):
+    code = """half = torch.nn.Linear(2, 1).bfloat16()
+for model, x in (head, torch.ones(2, dtype=torch.float64)), (half, torch.ones(2, dtype=torch.bfloat16)):
+    model(x)
+raise TimeoutError(time.time_ns())
+"""
+    path = project(tmp_path, code)
+    assert "brought a new fault" in summary_of(fix(tmp_path))
+    assert "model(x.to(model.weight.dtype))" in path.read_text()
+
+
 def test_what_stays_and_the_error_that_ended_the_run_are_named(tmp_path):
     code = "torch.nn.Sequential(head, torch.nn.Linear(1, 1).bfloat16())(torch.ones(2))\nhead(torch.ones(3))\n"
     path = project(tmp_path, FAULT + code)

@@ -56,7 +56,8 @@ class Comparison:
 
     def _new_faults(self) -> Objection:
         """Where no other edit is left to try, the new fault gets one of its own."""
-        new = self._left - self._before.faults.keys() if self._before.error == self._after.error else set()
+        ends_alike = self._before.kind_of_error == self._after.kind_of_error
+        new = self._left - self._before.faults.keys() if ends_alike else set()
         shared = {
             name
             for name, each in self._choices.items()
