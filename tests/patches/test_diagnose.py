@@ -39,6 +39,11 @@ def test_a_healthy_run_keeps_its_bits_and_has_no_findings():
     assert watched.stderr.endswith("dtype-autofix: diagnose has no findings.\n"), watched.stderr
 
 
+def test_a_loss_with_a_small_term_brings_no_warning():
+    code = "import torch\nloss = torch.ones((), requires_grad=True).bfloat16()\nloss + 0.001 * loss"
+    assert passes(diagnose("-c", code)).stderr == "dtype-autofix: diagnose has no findings.\n"
+
+
 def test_what_is_known_of_a_tensor_is_forgotten_with_it():
     code = """import torch
 from dtype_autofix.diagnose import origins

@@ -97,7 +97,8 @@ def _sample_of(tensor: Tensor) -> Tensor:
 def _sample_of_operand(value: Any, like: Tensor) -> list[float]:
     if isinstance(value, Tensor) and value.dim():
         return _sample_of(value.expand(like.shape)).tolist()
-    return [float(value)] * len(_positions(like.numel(), like.device))
+    number = value.item() if isinstance(value, Tensor) else value  # `float` warns of a tensor that has a gradient.
+    return [float(number)] * len(_positions(like.numel(), like.device))
 
 
 @functools.lru_cache(maxsize=256)
