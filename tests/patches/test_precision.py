@@ -92,6 +92,27 @@ def test_shadows_stop_before_linux_would_kill_the_process(limited, tmp_path, mon
         make_a_shadow(left=20)
 
 
+def test_threads_may_write_rows_of_one_tensor():
+    code = """import concurrent.futures, torch
+x, out = torch.randn(256, 20).bfloat16(), torch.zeros(256, 20, dtype=torch.bfloat16)
+with concurrent.futures.ThreadPoolExecutor(4) as pool:
+    list(pool.map(lambda row: out[row].add_(x[row].softmax(-1)), range(256)))
+out.tolist()
+"""
+    said = passes(audit("-c", code)).stderr
+    assert [0.1 < share < 1 for share, _ in drifts_in(said)] == [True] and said.endswith("diagnose has no findings.\n")
+
+
+def test_an_operator_may_wait_for_another_threads_operators():
+    code = """import concurrent.futures, torch
+x, library = torch.ones(2).bfloat16(), torch.library.Library("mine", "DEF")
+library.define("twice(Tensor x) -> Tensor")
+library.impl("twice", lambda _: concurrent.futures.ThreadPoolExecutor().submit(x.mul, 2).result(60), "CPU")
+print(torch.ops.mine.twice(x).tolist())
+"""
+    assert passes(audit("-c", code)).stdout == "[2.0, 2.0]\n"
+
+
 @needs("torch", ">=2.4")
 def test_the_summary_names_what_has_no_shadow():
     code = """import torch

@@ -49,6 +49,9 @@ class Shadows(Protocol):
     def prepare(self, function: Any, args: Any, kwargs: Any) -> Callable[[Any], Any] | None:
         """Before an operator runs. What this returns is then given the result."""
 
+    def take_a_turn(self) -> Callable[[], None]:
+        """Keeps other threads' operators waiting. The result undoes it."""
+
     def make_room(self, error: Exception) -> bool:
         """Whether they have freed memory for an operator that has failed with this error."""
 
@@ -88,18 +91,11 @@ class Watcher(TorchDispatchMode):
         if operator.is_a_view:
             return function(*args, **kwargs)
         steps = guarded("diagnose", _prepare, operator, args, kwargs)
-        follow = shadows and shadows.prepare(function, args, kwargs)
         try:
-            result = function(*args, **kwargs)
+            result = _with_shadows(shadows, operator, args, kwargs) if shadows else function(*args, **kwargs)
         except Exception as error:
-            follow = None  # It holds twins.
-            # An operator for lists may have written to some of them already.
-            if not (shadows and shadows.make_room(error)) or (operator.is_for_lists and operator.is_in_place):
-                guarded("diagnose", origins.keep_refusal, error, args)
-                raise
-            result = function(*args, **kwargs)
-        if follow:
-            follow(result)
+            guarded("diagnose", origins.keep_refusal, error, args)
+            raise
         if steps and steps is not FAILED:
             guarded("diagnose", check, steps, result)
         return result
@@ -118,6 +114,25 @@ class Watcher(TorchDispatchMode):
 
 # It must outlive its place on the stack: torch 2.4 frees a mode as it pops the last reference, and then returns it.
 _WATCHER = Watcher()
+
+
+def _with_shadows(shadows: Shadows, operator: operators.Operator, args: Any, kwargs: Any) -> Any:
+    end_turn = shadows.take_a_turn()
+    try:
+        follow = shadows.prepare(operator.function, args, kwargs)
+        try:
+            result = operator.function(*args, **kwargs)
+        except Exception as error:
+            follow = None  # It holds twins.
+            # An operator for lists may have written to some of them already.
+            if not shadows.make_room(error) or (operator.is_for_lists and operator.is_in_place):
+                raise
+            result = operator.function(*args, **kwargs)
+        if follow:
+            follow(result)
+        return result
+    finally:
+        end_turn()
 
 
 def _has_a_number_for_a_tensor(function: Any, args: Any) -> bool:

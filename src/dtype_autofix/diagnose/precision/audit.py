@@ -12,7 +12,7 @@ import torch
 from dtype_autofix.context import dynamo
 from dtype_autofix.core import engine
 from dtype_autofix.diagnose import findings, mode, operators
-from dtype_autofix.diagnose.precision import exits, following, ledger, twins
+from dtype_autofix.diagnose.precision import exits, following, ledger, turns, twins
 from dtype_autofix.intercept import optimizers, rules, targets
 from dtype_autofix.intercept.calls import BEFORE, Call, Plan
 from dtype_autofix.intercept.guard import is_out_of_memory, warn_of_failure
@@ -30,6 +30,7 @@ _STOPPED = f"{_LABEL} has stopped, because its shadows ran out of memory. The pr
 
 class _Shadows:
     _hook: Any = None
+    take_a_turn = staticmethod(turns.take)
 
     def hook_layers(self) -> None:
         if mode.shadows:
@@ -84,10 +85,11 @@ def _safely(function: Callable[..., Any], *args: Any) -> Any:
 def _outside_the_mode(function: Callable[..., None], *args: Any) -> None:
     """A tracer would record the comparison, and a transform such as vmap would wrap it."""
     if mode.is_on() and not (torch.jit.is_tracing() or torch._C._are_functorch_transforms_active()):
-        resume = mode.leave()
+        resume, end_turn = mode.leave(), turns.take()
         try:
             _safely(function, *args)
         finally:
+            end_turn()
             resume()
 
 
