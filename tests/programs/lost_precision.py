@@ -113,6 +113,31 @@ def times():
         print(seconds.to(DEVICE).sin().bfloat16())  # precision_lost
 
 
+def advantages():
+    """One term of the sum is truly 0, which must not excuse those that follow from it."""
+    values = torch.cat([300 + randn(31) / 5, torch.full((2,), 300.9, device=DEVICE)])
+    values = values if FIXED else values.bfloat16()
+    changes = values[1:] + 0.2 - values[:-1] - 0.2  # precision_lost
+    sums, last = torch.zeros_like(changes), 0
+    for step in reversed(range(32)):
+        sums[step] = last = changes[step] + 0.9 * last
+    sums.tolist()
+
+
+def distances_on_a_diagonal():
+    points = nn.functional.normalize(randn(32, 384))
+    near = nn.functional.normalize(points + 0.003 * randn(32, 384))
+    cosines = points @ near.T if FIXED else points.bfloat16() @ near.bfloat16().T
+    distances = 2 - 2 * cosines  # precision_lost
+    distances.diagonal().tolist()
+
+
+def a_result_that_is_resized():
+    readings = (300 + randn(64)).to(torch.float32 if FIXED else BF16)
+    torch.sub(readings, 300, out=(centred := readings.new_empty(0)))  # precision_lost
+    centred.tolist()
+
+
 def gradients_without_a_scaler():
     model = nn.Sequential(nn.Linear(16, 32), nn.Tanh(), nn.Linear(32, 16)).to(DEVICE)
     optimizer, scaler = torch.optim.Adam(model.parameters()), torch.amp.GradScaler(DEVICE, enabled=FIXED)
@@ -149,7 +174,8 @@ def tiny_differences():
 
 
 FAULTS = [noise_schedule, preference_margins, rotary_frequencies, variance_from_two_means, running_total, times]
-for fault in [*FAULTS, accumulated_gradients] + HAS_HALF_KERNELS * [
+FAULTS += [accumulated_gradients, advantages, distances_on_a_diagonal, a_result_that_is_resized]
+for fault in FAULTS + HAS_HALF_KERNELS * [
     total_of_an_evaluation,
     likelihoods_that_underflow,
     tiny_differences,

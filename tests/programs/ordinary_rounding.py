@@ -51,6 +51,14 @@ def values_that_are_truly_zero():
     return results, (exact.bfloat16().float() - exact).abs().max().item()
 
 
+def one_value_that_is_small_by_chance():
+    results = (exact := randn(64, 64)).bfloat16()
+    for weights in randn(8, 64, 64) / 8:
+        exact, results = exact @ weights, results @ weights.bfloat16()
+    position = (((results - exact) / exact).abs() - 0.15).abs().argmin()
+    return results.flatten()[int(position)].item()
+
+
 def masks_and_unwritten_memory():
     scores, results = randn(4, 16, 16).bfloat16(), []
     hidden = torch.ones(16, 16, dtype=torch.bool, device=DEVICE).triu()  # The first row is all masked.
@@ -132,6 +140,7 @@ def a_tensor_is_freed_at_once():
 for program in (
     state_dropout_and_skipped_steps,
     values_that_are_truly_zero,
+    one_value_that_is_small_by_chance,
     masks_and_unwritten_memory,
     choices,
     updates_by_hand,

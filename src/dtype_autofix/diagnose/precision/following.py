@@ -93,7 +93,9 @@ def _measure(operands: Operands, tensor: Tensor, twin: twins.Twin, sources: list
     measured, is_whole, histories = drift.settle(real, shadow), twins.is_whole(tensor), operands.histories_of(sources)
     if is_whole and not measured.error and not (histories and measured.size) and shadow.equal(real.to(shadow.dtype)):
         twins.drop(tensor)
-    elif is_whole or twin.history is None or twin.history.drift.share <= measured.share:
-        name = operands.operator.name
-        is_a_move = name in operators.CASTS and sources[-1:] and sources[-1].dtype is tensor.dtype
-        twin.history = history.of_result("clone" if is_a_move else name, real.dtype, measured, histories)
+        return
+    name = operands.operator.name
+    is_a_move = name in operators.CASTS and sources[-1:] and sources[-1].dtype is tensor.dtype
+    new = history.of_result("clone" if is_a_move else name, real.dtype, measured, histories)
+    if is_whole or twin.history is None or twin.history.severity <= new.severity:
+        twin.history = new

@@ -10,6 +10,7 @@ import torch
 from dtype_autofix.core.callsites import CallSite
 from dtype_autofix.diagnose import operators, places
 from dtype_autofix.diagnose.precision import drift
+from dtype_autofix.diagnose.precision.drift import Drift
 from dtype_autofix.numerics import casting
 
 _EARLIER_LINES, _MOST_OPERANDS = 2, 4
@@ -61,7 +62,8 @@ class Growth(NamedTuple):
 
 
 class History(NamedTuple):
-    drift: drift.Drift
+    drift: Drift
+    operator: str
     rounding: Rounding
     latest: Growth
     blamed: Growth
@@ -73,10 +75,25 @@ class History(NamedTuple):
     def is_lost(self) -> bool:
         return not self.is_zero and self.drift.share > drift.limit(self.is_a_gradient)
 
+    @property
+    def severity(self) -> tuple[bool, float]:
+        return self.is_lost, self.drift.share
 
-def of_result(name: str, dtype: torch.dtype, measured: drift.Drift, operands: list[History]) -> History:
+    def of_a_part(self, part: Drift) -> History:
+        """A diagonal or one value may be far smaller than the rest. The whole then hid that its operator cancelled."""
+        gain = part.share / max(self.drift.share, self.latest.drift_before)
+        is_small = _STEEP**2 * part.size / part.values <= self.drift.size / max(self.drift.values, 1)
+        if self.is_lost or not is_small or gain < _STEEP:
+            return self
+        growth = self.blamed if self.blamed.gain > gain else self.latest._replace(operator=self.operator)
+        return self._replace(blamed=growth._replace(gain=gain, values=part.values, operators_gain=gain))
+
+
+def of_result(name: str, dtype: torch.dtype, measured: Drift, operands: list[History]) -> History:
     place, share = places.here(), measured.share
     is_a_gradient = place.is_backward or any(each.is_a_gradient for each in operands)
+    if any(each.is_lost for each in operands):  # One true 0 among them must not excuse the result.
+        operands = [each for each in operands if not each.is_zero]
     if name in _ADDING:  # A term that is too small to matter may have any drift.
         operands = [each for each in operands if 16 * _mean_error(each.drift) >= _mean_error(measured)] or operands
     operands = sorted(operands, key=lambda each: -each.drift.share)[:_MOST_OPERANDS]
@@ -91,10 +108,10 @@ def of_result(name: str, dtype: torch.dtype, measured: drift.Drift, operands: li
     else:
         blamed = max([latest, *(_what_is_left(each.blamed, share) for each in operands)], key=lambda each: each.gain)
     stays_zero = worst is not None and worst.is_zero and share > min(worst.drift.share, 1) / 2
-    return History(measured, rounding, latest, blamed, is_a_gradient, stays_zero or share > drift.NOISE)
+    return History(measured, name, rounding, latest, blamed, is_a_gradient, stays_zero or share > drift.NOISE)
 
 
-def _mean_error(measured: drift.Drift) -> float:
+def _mean_error(measured: Drift) -> float:
     return measured.error / max(measured.values, 1)
 
 
@@ -102,7 +119,7 @@ def _growth_at(
     place: places.Place,
     name: str,
     dtype: torch.dtype,
-    measured: drift.Drift,
+    measured: Drift,
     operands: list[History],
     roundings: list[Rounding],
 ) -> Growth:

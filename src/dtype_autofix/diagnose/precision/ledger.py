@@ -65,7 +65,9 @@ def _measure(tensor: Tensor, kept: Tensor | None = None) -> Reading | None:
         return None
     pair = twins.as_real(tensor), twins.as_real(twin.shadow_of(tensor))
     measured = drift.of_all(*(pair if kept is None else (each[kept] for each in pair)))
-    return Reading(measured, twin.history) if measured.size and measured.share <= drift.NOISE else None
+    if not measured.size or measured.share > drift.NOISE:
+        return None
+    return Reading(measured, twin.history if twins.is_whole(tensor) else twin.history.of_a_part(measured))
 
 
 def _account(what: str, site: CallSite, *more: object) -> _Account:

@@ -26,15 +26,17 @@ class Operands:
         self.tensors = list(filter(operators.is_readable, everything))
         self.are_readable = len(self.tensors) == len(everything)
         self.written = self._called(operator.written)
-        self.targets = list(
-            filter(twins.can_have_one, self._called(name for name in operator.written if name != _SCALERS_FLAG))
-        )
-        """Those that are written, and whose shadows are written too."""
+        self._written_values = self._called(name for name in operator.written if name != _SCALERS_FLAG)
         self.twins = {id(each): twin for each in self.tensors if (twin := twins.of(each))}
         self._histories = {key: twin.history for key, twin in self.twins.items()}
 
     def _called(self, names: Iterable[str]) -> list[Tensor]:
         return list(filter(operators.is_readable, tensors_in([self.by_name.get(name) for name in names])))
+
+    @property
+    def targets(self) -> list[Tensor]:
+        """Those that are written, and whose shadows are written too. An empty `out` becomes one as it is resized."""
+        return list(filter(twins.can_have_one, self._written_values))
 
     def history_of(self, tensor: Tensor) -> History | None:
         return self._histories.get(id(tensor))
