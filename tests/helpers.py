@@ -1,4 +1,3 @@
-import contextlib
 import json
 import os
 import re
@@ -81,13 +80,33 @@ def needs(library, releases=""):
     return pytest.mark.skipif(not has(library, releases), reason=f"needs {library}{releases}")
 
 
-@contextlib.contextmanager
-def refused(message, reason):
+class stands:
+    """The error stands although nothing expects it. Under `pytest.raises` every error would, so that shows nothing."""
+
+    def __init__(self, kind=Exception, match=""):
+        self._kind, self._match = kind, match
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, kind, error, traceback):
+        assert error is not None, "the call was repaired"
+        self.type, self.value, self.tb, self.notes = kind, error, traceback, " ".join(getattr(error, "__notes__", ()))
+        assert "expects this error" not in self.notes
+        return isinstance(error, self._kind) and bool(re.search(self._match, str(error)))
+
+
+class refused(stands):
     """torch's own error stands, and carries the reason as a note."""
-    with pytest.raises(RuntimeError, match=message) as caught:
-        yield
-    assert type(caught.value) is RuntimeError and "dtype-autofix" not in str(caught.value)
-    assert reason in "".join(caught.value.__notes__)
+
+    def __init__(self, message, reason):
+        super().__init__(RuntimeError, message)
+        self._reason = reason
+
+    def __exit__(self, kind, error, traceback):
+        is_torchs = super().__exit__(kind, error, traceback) and kind is RuntimeError
+        assert self._reason in self.notes and "dtype-autofix" not in str(error)
+        return is_torchs
 
 
 def toy_llama(**options):

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from dtype_autofix.authoring import Repair, autocast, casting
+from dtype_autofix.authoring import autocast, casting
 
 
 def is_half(value: Any) -> bool:
@@ -23,10 +23,6 @@ def weights_are_float32(module: nn.Module) -> bool:
 
 def widened(value: Any) -> Any:
     return value.float() if is_half(value) else value
-
-
-def repairs(dtype: torch.dtype) -> list[Repair]:
-    return [Repair("the activations that meet float32 adapter weights", dtype, torch.float32)]
 
 
 def copy_with(module: Any, **attributes: Any) -> Any:

@@ -14,9 +14,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dtype_autofix.authoring import Call, Change, Plan, after, before, casting
+from dtype_autofix.authoring import Call, Change, Plan, Repair, after, before, casting
 
-from .activations import casting_its_input, copy_with, is_half, repairs, weights_are_float32, widened
+from .activations import casting_its_input, copy_with, is_half, weights_are_float32, widened
 
 _ROUNDS_ITS_OUTPUT = {
     "adapters.methods.modeling": ("Adapter", "ParallelAdapter", "BertFusion", "NICECouplingBlock", "GLOWCouplingBlock"),
@@ -56,13 +56,19 @@ def _half_meets_float32(self: Any, *args: Any, **kwargs: Any) -> bool:
     return any(map(is_half, (*args, *kwargs.values()))) and weights_are_float32(self)
 
 
+def _repair(dtype: torch.dtype, **steps: Any) -> Plan:
+    """Where the call itself raises nothing, the next layer refuses its result."""
+    repair = Repair("the activations that meet float32 adapter weights", dtype, torch.float32)
+    return Plan([repair], averts=(RuntimeError,), **steps)
+
+
 def _half_dtype(call: Call) -> torch.dtype:
     return next(value.dtype for value in (*call.args, *call.kwargs.values()) if is_half(value))
 
 
 def _compute_in_float32(call: Call) -> Plan:
     kwargs = {name: widened(value) for name, value in call.kwargs.items()}
-    return Plan(repairs(_half_dtype(call)), call=call._replace(args=tuple(map(widened, call.args)), kwargs=kwargs))
+    return _repair(_half_dtype(call), call=call._replace(args=tuple(map(widened, call.args)), kwargs=kwargs))
 
 
 def _compute_in_float32_and_round(call: Call) -> Plan:
@@ -82,7 +88,7 @@ def _round_merged_weight(call: Call) -> Plan | None:
     if layer.merged is False or not casting.is_plain(layer.weight) or layer.weight.dtype is not torch.float32:
         return None
     # For this call only: an export and a later reset_adapter need the unrounded sum.
-    return Plan(repairs(dtype), call=call.replace(self=copy_with(layer, weight=layer.weight.to(dtype))))
+    return _repair(dtype, call=call.replace(self=copy_with(layer, weight=layer.weight.to(dtype))))
 
 
 def _widen_for_inline_lora(call: Call) -> Plan | None:
@@ -91,7 +97,7 @@ def _widen_for_inline_lora(call: Call) -> Plan | None:
     loras = {name: _widening_its_inputs(lora) for name, lora in layer.loras.items() if weights_are_float32(lora)}
     if layer.merged or not loras:
         return None
-    return Plan(call=call.replace(self=copy_with(layer, loras={**layer.loras, **loras})))
+    return Plan(call=call.replace(self=copy_with(layer, loras={**layer.loras, **loras})), averts=(RuntimeError,))
 
 
 def _widening_its_inputs(lora: Any) -> Any:
@@ -101,9 +107,7 @@ def _widening_its_inputs(lora: Any) -> Any:
 
 def _round_output(call: Call) -> Plan | None:
     dtype = _half_dtype(call)
-    return (
-        Plan(repairs(dtype), finish=functools.partial(_rounded, dtype)) if call.result.dtype is torch.float32 else None
-    )
+    return _repair(dtype, finish=functools.partial(_rounded, dtype)) if call.result.dtype is torch.float32 else None
 
 
 def _has_empty_part(self: Any, hidden_states: Tensor) -> bool:
@@ -115,7 +119,7 @@ def _round_reft_states(call: Call) -> Plan | None:
     dtype = call.get("hidden_states").dtype
     if all(state.dtype is dtype for state in call.result):
         return None
-    return Plan(repairs(dtype), finish=lambda states: [state.to(dtype) for state in states])
+    return _repair(dtype, finish=lambda states: [state.to(dtype) for state in states])
 
 
 def _round_average(call: Call) -> Plan | None:
@@ -132,7 +136,9 @@ def _cast_for_prefix_gate(call: Call) -> Plan | None:
     layer, name = call.get("self"), call.get("adapter_setup")
     if name not in layer.prefix_gates or not weights_are_float32(gate := layer.prefix_gates[name]):
         return None
-    return Plan(call=call.replace(self=copy_with(layer, prefix_gates={name: casting_its_input(gate)})))
+    return Plan(
+        call=call.replace(self=copy_with(layer, prefix_gates={name: casting_its_input(gate)})), averts=(RuntimeError,)
+    )
 
 
 def _round_prefixed_states(call: Call) -> Plan | None:
@@ -142,9 +148,7 @@ def _round_prefixed_states(call: Call) -> Plan | None:
 def _round_fields(state: Any, names: list[str], dtype: torch.dtype) -> Plan | None:
     if getattr(state, names[0]).dtype is dtype:
         return None
-    return Plan(
-        repairs(dtype), finish=lambda _: state._replace(**{name: getattr(state, name).to(dtype) for name in names})
-    )
+    return _repair(dtype, finish=lambda _: state._replace(**{name: getattr(state, name).to(dtype) for name in names}))
 
 
 def _hidden_states(outputs: Any) -> Any:
@@ -159,4 +163,4 @@ def _cast_for_each_layer(call: Call) -> Plan:
     """Layer by layer, because a language-model head ends in one that is tied to the half-precision embeddings."""
     head, hidden = call.args[0], _hidden_states(call.args[1] if call.args[1:] else call.kwargs["outputs"])
     layers = {name: casting_its_input(layer) for name, layer in head._modules.items()}
-    return Plan(repairs(hidden.dtype), call=call.replace(self=copy_with(head, _modules=layers)))
+    return _repair(hidden.dtype, call=call.replace(self=copy_with(head, _modules=layers)))

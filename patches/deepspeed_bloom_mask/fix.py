@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from dtype_autofix.authoring import Call, Change, Plan, Repair, before, casting
+from dtype_autofix.authoring import Call, Change, Plan, Repair, before, casting, has_release
 
 
 def changes(module: ModuleType) -> list[Change]:
@@ -26,7 +26,8 @@ def _turn_mask_round(call: Call) -> Plan | None:
     inverts = getattr(call.args[0].config, "invert_mask", True)
     if inverts and mask.dim() == 4 and mask.dtype is torch.bool:
         repair = Repair("BLOOM's inverted mask", "bool (True hides)", "int64 (1 attends)")
-        return Plan([repair], call=call.replace(input_mask=(~mask).long()))
+        averted = (RuntimeError,) if has_release("deepspeed", ">=0.8.2,<0.11") else ()  # The others raise nothing.
+        return Plan([repair], call=call.replace(input_mask=(~mask).long()), averts=averted)
     if not inverts and mask.dim() == 2:
         repair = Repair("BLOOM's inverted mask", "2-D (1 attends)", "4-D bool (True hides)")
         return Plan([repair], call=call.replace(input_mask=_hidden_or_future(mask, call.get("qkv_out"))))

@@ -41,7 +41,7 @@ def changes(module: ModuleType) -> Iterator[Change]:
         yield on_refusal(optimizer, "step", _skip_zero_step)
     elif module.__name__.endswith("bf16_optimizer"):
         yield before(module, "BF16_Optimizer.step", _begin_step, when=_is_covered)
-        yield on_refusal(module, "BF16_Optimizer.step", _skip_bf16_step)
+        yield on_refusal(module, "BF16_Optimizer.step", _skip_bf16_step, is_an_operator=False)
     else:
         yield after(module, "DeepSpeedEngine._configure_optimizer", _note_opt_out)
 

@@ -30,8 +30,8 @@ _CHOICES = {"where": "condition input other", "Tensor.where": "input condition o
 
 def changes(module: ModuleType) -> list[Change]:
     return [
-        on_refusal(torch, _FILLS, _saturate_fill, skip_if_caught=True),
-        on_refusal(torch, _CHOICES, _saturate_branch, skip_if_caught=True),
+        on_refusal(torch, _FILLS, _saturate_fill),
+        on_refusal(torch, _CHOICES, _saturate_branch),
     ]
 
 

@@ -53,6 +53,7 @@ def _lay_out(call: Call) -> Plan | None:
         [Repair(subject, layer.weight.dtype, f"the same bytes as {dtype_name(dtype)}")],
         commit=functools.partial(_carry_out, plan, state, module, {name: call.get(name) for name in _ARGUMENTS}),
         finish=None if plan.own_units >= plan.storage.keys() else functools.partial(_note_storage, state),
+        averts=() if unit.flattens else (ValueError,),
     )
 
 

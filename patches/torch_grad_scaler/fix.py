@@ -16,7 +16,7 @@ def changes(module: ModuleType) -> list[Change]:
     scaler = getattr(torch.amp, "GradScaler", torch.cuda.amp.GradScaler)
     # For a fused optimizer, `step` skips `unscale_` and runs the same kernel through the second of these.
     table = dict.fromkeys(["unscale_", "_check_inf_per_device"], "")
-    return [on_refusal(scaler, table, _make_weights_float32), *loaded_moments.changes()]
+    return [on_refusal(scaler, table, _make_weights_float32, is_an_operator=False), *loaded_moments.changes()]
 
 
 def _make_weights_float32(call: Call) -> Plan | None:

@@ -37,7 +37,7 @@ _RUNNING_STATISTICS = {"batch_norm": (3, 4), "instance_norm": (3, 4)}
 def changes(module: ModuleType) -> list[Change]:
     def where_refused(table: dict[str, str], decide: Function) -> Change:
         names = " ".join(names for releases, names in table.items() if has_release("torch", releases))
-        return on_refusal(torch, spellings(torch, names), decide, skip_if_caught=True, is_last_resort=True)
+        return on_refusal(torch, spellings(torch, names), decide, is_last_resort=True)
 
     # These draw a seed before they refuse, so a second try would draw other numbers.
     dropouts = spellings(torch, tables.DROPOUTS, "input p train") if has_release("torch", "<2.2") else {}
@@ -46,14 +46,19 @@ def changes(module: ModuleType) -> list[Change]:
         where_refused(tables.COME_BACK, _widen_and_cast_back),
         where_refused(tables.SPARSE_PRODUCTS, sparse.widen),
         where_refused(tables.CONSTRUCTORS, constructors.make_in_float32),
-        before(torch, dropouts, _widen_and_cast_back, when=_drops_float16, skip_if_caught=True),
+        before(torch, dropouts, _widen_dropout, when=_drops_float16, is_an_operator=True),
         before(torch, _BINOMIAL, _note_random_state, when=_has_half_counts),
-        on_refusal(torch, _BINOMIAL, _widen_and_rewind, skip_if_caught=True),
+        on_refusal(torch, _BINOMIAL, _widen_and_rewind),
     ]
 
 
 def _drops_float16(input: Any = None, p: float = 0, train: bool = False) -> bool:
     return train and 0 < p < 1 and casting.is_float16_on_the_cpu(input) and input.numel() > 0
+
+
+def _widen_dropout(call: Call) -> Plan | None:
+    plan = _widen_and_cast_back(call)
+    return plan and plan._replace(averts=(RuntimeError,))
 
 
 def _has_half_counts(count: Any = None, *_: Any, **__: Any) -> bool:

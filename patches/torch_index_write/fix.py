@@ -25,7 +25,7 @@ _WRITES = {
 
 def changes(module: ModuleType) -> list[Change]:
     table = {path: names for name, names in _WRITES.items() for path in spellings(torch, name)}
-    return [on_refusal(torch, table, _cast_source, will_refuse=_shards_refuse, skip_if_caught=True)]
+    return [on_refusal(torch, table, _cast_source, will_refuse=_shards_refuse)]
 
 
 def _shards_refuse(call: Call) -> bool:

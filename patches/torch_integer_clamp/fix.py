@@ -19,7 +19,7 @@ _NOT_WHOLE = "a bound is not a whole number that the tensor's dtype can hold. Ro
 def changes(module: ModuleType) -> list[Change]:
     table = spellings(torch, "clamp_ clip_", "input min max")
     table |= spellings(torch, "clamp_min_", "input min") | spellings(torch, "clamp_max_", "input max")
-    return [on_refusal(torch, table, _make_bounds_whole, skip_if_caught=True)]
+    return [on_refusal(torch, table, _make_bounds_whole)]
 
 
 def _make_bounds_whole(call: Call) -> Plan | None:

@@ -17,7 +17,7 @@ _SUBJECT = "a mask of zeros and ones, choosing the positions that hold 1"
 def changes(module: ModuleType) -> list[Change]:
     table = spellings(torch, "masked_fill masked_scatter masked_select", "input mask")
     table |= {"where": "condition", "Tensor.where": "input condition"}
-    return [on_refusal(torch, table, _make_bool, skip_if_caught=True)]
+    return [on_refusal(torch, table, _make_bool)]
 
 
 def _make_bool(call: Call) -> Plan | None:

@@ -18,7 +18,7 @@ _SUBTRACT_FIRST = "float64 would round these integers, so take the spread of (x 
 
 def changes(module: ModuleType) -> list[Change]:
     table = spellings(torch, f"{_MEANS} {_SPREADS}", "input dim")
-    return [on_refusal(torch, table, _compute_in_floats, will_refuse=_is_of_whole_numbers, skip_if_caught=True)]
+    return [on_refusal(torch, table, _compute_in_floats, will_refuse=_is_of_whole_numbers)]
 
 
 def _is_of_whole_numbers(call: Call) -> bool:

@@ -48,10 +48,10 @@ _OTHERS = {
 
 def changes(module: ModuleType) -> list[Change]:
     return [
-        on_refusal(torch, _PRODUCTS, _cast_inputs, will_refuse=_product_will_refuse, skip_if_caught=True),
-        on_refusal(torch, _NORMS, _cast_input_of_norm, will_refuse=_norm_will_refuse, skip_if_caught=True),
-        before(torch, _BATCH_NORMS, _cast_ahead_of_the_statistics, when=_may_spoil_statistics, skip_if_caught=True),
-        on_refusal(torch, _OTHERS, _cast_inputs, skip_if_caught=True),
+        on_refusal(torch, _PRODUCTS, _cast_inputs, will_refuse=_product_will_refuse),
+        on_refusal(torch, _NORMS, _cast_input_of_norm, will_refuse=_norm_will_refuse),
+        before(torch, _BATCH_NORMS, _cast_ahead_of_the_statistics, when=_may_spoil_statistics, is_an_operator=True),
+        on_refusal(torch, _OTHERS, _cast_inputs),
         on_refusal(torch, {"addmm": "bias input weight"}, _cast_input_of_conv1d, will_refuse=_product_will_refuse),
         *multihead.changes(),
         *recurrent.changes(),
@@ -132,7 +132,8 @@ def _is_beyond_cudas_batch_norm(input: Any, weight: Any, bias: Any, running_mean
 
 def _cast_ahead_of_the_statistics(call: Call) -> Plan | None:
     """A graph's kernels may take any mix, so there `_norm_will_refuse` decides."""
-    return None if call.tracer == "graph" else _cast_input_of_norm(call)
+    plan = None if call.tracer == "graph" else _cast_input_of_norm(call)
+    return plan and plan._replace(averts=(RuntimeError,))
 
 
 def _cast_input_of_conv1d(call: Call) -> Plan | None:

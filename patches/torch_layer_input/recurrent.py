@@ -15,7 +15,7 @@ _RECURRENT = {kind + suffix: "" for kind in ("lstm", "gru", "rnn_tanh", "rnn_rel
 def changes() -> list[Change]:
     return [
         on_refusal(torch.nn.RNNBase, "check_input", _pass_the_check),
-        on_refusal(torch, _RECURRENT, _cast_input_and_state, skip_if_caught=True),
+        on_refusal(torch, _RECURRENT, _cast_input_and_state),
         # oneDNN's LSTM does not compare dtypes, and relies on the check that has just been passed.
         before(torch, {"lstm": ""}, _cast_unchecked_input, when=_is_mixed_on_the_cpu),
     ]

@@ -7,6 +7,7 @@ the operands in one dtype, and the repair is announced when that gradient is com
 from __future__ import annotations
 
 import contextlib
+import functools
 from typing import Any
 
 import torch
@@ -16,12 +17,14 @@ from dtype_autofix.authoring import (
     Change,
     Concern,
     Decline,
+    Function,
     Plan,
     Repair,
     after,
     announce_later,
     casting,
     dynamo,
+    fallbacks,
     has_release,
     shards,
     values,
@@ -90,8 +93,16 @@ def _give_a_gradient(call: Call) -> Plan | None:
     real = torch.promote_types(input.dtype, torch.float32)
     by_hand = call.replace(input=input.detach().to(real), target=target.detach().to(real))
     # Not a hook on the tensor, of which torch.save would warn.
-    mended.grad_fn.register_prehook(announce_later(PATCH.id, repair, call, by_hand))
-    return Plan(finish=lambda _: mended)
+    announce = announce_later(PATCH.id, repair, call, by_hand)
+    mended.grad_fn.register_prehook(functools.partial(_announce_unless_expected, announce, loss.grad_fn))
+    # On a device, backward has a thread of its own, where the program's handlers cannot be seen.
+    return Plan(finish=lambda _: mended, averts=() if input.is_cpu else (RuntimeError,))
+
+
+def _announce_unless_expected(announce: Function, stock_backward: Function, gradients: tuple[Any, ...]) -> None:
+    if fallbacks.is_expected(PATCH.id, RuntimeError):
+        stock_backward(*gradients)  # This raises torch's own error.
+    announce()
 
 
 def _is_computed_without_collectives(input: torch.Tensor, target: torch.Tensor) -> bool:

@@ -33,10 +33,10 @@ _LOSSES = {
 def changes(module: ModuleType) -> list[Change]:
     return [
         # Only as much is cast as a person would cast: where mended integers are enough, half logits stay half.
-        on_refusal(torch, _LOSSES, _mend_floats, will_refuse=_floats_will_be_refused),
-        on_refusal(torch, _LOSSES, _mend_integers, will_refuse=_integers_will_be_refused),
+        on_refusal(torch, _LOSSES, _mend_floats, will_refuse=_floats_will_be_refused, is_an_operator=False),
+        on_refusal(torch, _LOSSES, _mend_integers, will_refuse=_integers_will_be_refused, is_an_operator=False),
         # This one has no builtin, and its `1 - target` refuses bool.
-        on_refusal(torch.nn.functional, "multilabel_soft_margin_loss", _mend_multi_label_target),
+        on_refusal(torch.nn.functional, "multilabel_soft_margin_loss", _mend_multi_label_target, is_an_operator=False),
         *backward.changes(),
     ]
 

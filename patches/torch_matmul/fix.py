@@ -37,7 +37,7 @@ def changes(module: ModuleType) -> list[Change]:
         _OTHERS: None,
     }
     return [
-        on_refusal(torch, spellings(torch, names), _promote, will_refuse=will_refuse, skip_if_caught=True)
+        on_refusal(torch, spellings(torch, names), _promote, will_refuse=will_refuse)
         for names, will_refuse in foresight.items()
     ]
 

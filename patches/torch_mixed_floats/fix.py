@@ -24,10 +24,10 @@ _LERPS_OF_LISTS = dict.fromkeys(["_foreach_lerp", "_foreach_lerp_"], "self tenso
 
 def changes(module: ModuleType) -> list[Change]:
     return [
-        on_refusal(torch, spellings(torch, _OPERATORS), _promote, skip_if_caught=True),
-        on_refusal(torch, spellings(torch, "lerp"), _promote_lerp, will_refuse=_lerp_will_refuse, skip_if_caught=True),
-        on_refusal(torch, {"linalg.lstsq": "input b rcond"}, _promote_least_squares, skip_if_caught=True),
-        on_refusal(torch, _LERPS_OF_LISTS, _promote_each_lerp, will_refuse=_a_lerp_will_refuse, skip_if_caught=True),
+        on_refusal(torch, spellings(torch, _OPERATORS), _promote),
+        on_refusal(torch, spellings(torch, "lerp"), _promote_lerp, will_refuse=_lerp_will_refuse),
+        on_refusal(torch, {"linalg.lstsq": "input b rcond"}, _promote_least_squares),
+        on_refusal(torch, _LERPS_OF_LISTS, _promote_each_lerp, will_refuse=_a_lerp_will_refuse),
     ]
 
 

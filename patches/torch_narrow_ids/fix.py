@@ -26,12 +26,12 @@ def changes(module: ModuleType) -> list[Change]:
         **spellings(torch, "take_along_dim", "input indices dim"),
     }
     return [
-        on_refusal(torch, {"embedding": "weight indices"}, _widen, will_refuse=_shards_refuse, skip_if_caught=True),
-        on_refusal(torch, look_ups, _widen, skip_if_caught=True),
+        on_refusal(torch, {"embedding": "weight indices"}, _widen, will_refuse=_shards_refuse),
+        on_refusal(torch, look_ups, _widen),
         # Not its builtin: this function computes the offsets in the dtype of the ids, where they fail or wrap around.
-        on_refusal(torch.nn.functional, "embedding_bag", _widen_bags, skip_if_caught=True),
-        on_refusal(torch, {"_C._nn.pad": "input pad mode value"}, _widen_labels, skip_if_caught=True),
-        on_refusal(torch, _JOINS if generation.UNPROMOTED else {}, _widen_parts, skip_if_caught=True),
+        on_refusal(torch.nn.functional, "embedding_bag", _widen_bags),
+        on_refusal(torch, {"_C._nn.pad": "input pad mode value"}, _widen_labels),
+        on_refusal(torch, _JOINS if generation.UNPROMOTED else {}, _widen_parts),
     ]
 
 

@@ -36,4 +36,5 @@ def _widen_prompt(call: Call) -> Plan | None:
     )
     risk = risks.of_ids(prompt.dtype, getattr(call.get("self").config, "vocab_size", None))
     ids = prompt.long()
-    return Plan([repair.at_the_risk(risk)], finish=lambda _: (ids, name, model_kwargs), changed=[(name, prompt, ids)])
+    result, changed = (ids, name, model_kwargs), [(name, prompt, ids)]
+    return Plan([repair.at_the_risk(risk)], finish=lambda _: result, changed=changed, averts=(RuntimeError,))

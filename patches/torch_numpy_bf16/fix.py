@@ -18,7 +18,7 @@ _AS_BYTES = (
 
 
 def changes(module: ModuleType) -> list[Change]:
-    return [on_refusal(torch, {"Tensor.numpy": "self"}, _as_float32, skip_if_caught=True)]
+    return [on_refusal(torch, {"Tensor.numpy": "self"}, _as_float32)]
 
 
 def _as_float32(call: Call) -> Plan | None:

@@ -16,7 +16,7 @@ _WITHOUT_CUDNN = "upgrade to cuDNN 9.26, or call torch.backends.cuda.enable_cudn
 
 def changes(module: ModuleType) -> list[Change]:
     return [
-        on_refusal(torch, attention.TABLE, _mend_refused_mask, will_refuse=_will_be_refused),
+        on_refusal(torch, attention.TABLE, _mend_refused_mask, will_refuse=_will_be_refused, is_an_operator=False),
         before(torch, attention.TABLE, _mend_misread_mask, when=_may_be_misread),
     ]
 
@@ -57,7 +57,8 @@ def _mend_misread_mask(call: Call) -> Plan | None:
     if mask_dtype is torch.float32 and dtype is not torch.float32:
         is_refused = not call.tracer and kernels.refuses_float32_after_a_draw(call, dtype)
         is_faulty = (is_refused or kernels.misreads_float32(call, dtype)) and attention.runs_torchs_kernel(call)
-        return _cast_mask(call, dtype, is_refused) if is_faulty else None
+        averted = (RuntimeError,) if is_refused else ()
+        return _cast_mask(call, dtype, is_refused)._replace(averts=averted) if is_faulty else None
     mask = call.get("attn_mask")
     if dtype is None or mask.dtype not in (torch.bool, dtype) or not hidden_rows.are_fatal(call, dtype):
         return None

@@ -10,7 +10,11 @@ from dtype_autofix.authoring import Call, Change, Decline, Plan, Repair, attenti
 
 
 def changes(module: ModuleType) -> list[Change]:
-    return [on_refusal(torch, attention.TABLE, _mend_operands, will_refuse=attention.runs_torchs_kernel)]
+    return [
+        on_refusal(
+            torch, attention.TABLE, _mend_operands, will_refuse=attention.runs_torchs_kernel, is_an_operator=False
+        )
+    ]
 
 
 def _mend_operands(call: Call) -> Plan | None:

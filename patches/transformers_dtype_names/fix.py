@@ -19,6 +19,8 @@ _KNOWS_DTYPE_KEYWORD = has_release("transformers", ">=4.56")
 _KEYWORDS = ("dtype", "torch_dtype") if _KNOWS_DTYPE_KEYWORD else ("torch_dtype",)
 # The first release of each method that reads "bfloat16". None reads "torch.bfloat16".
 _READS_BARE_NAMES = {"from_pretrained": ">=4.42", "_from_config": ">=4.49"}
+_ERRORS = (TypeError, ValueError, AttributeError)
+"""Releases differ in which of them they raise. Code that supports several tries `dtype=`, and catches it."""
 
 
 def changes(module: ModuleType) -> Iterator[Change]:
@@ -50,7 +52,7 @@ def _mend_builder(reads_bare_names: bool, call: Call) -> Plan | None:
     # The auto classes copy a correct keyword into the config that they pass here.
     copies = dtype not in (None, "auto") and "torch_dtype" in getattr(config, "__dict__", ())
     commit = functools.partial(setattr, config, "torch_dtype", dtype) if copies else None
-    return Plan(repairs, commit, call=call._replace(kwargs=kwargs))
+    return Plan(repairs, commit, call=call._replace(kwargs=kwargs), averts=_ERRORS)
 
 
 def _mend_config_reader(call: Call) -> Plan | None:
@@ -71,7 +73,7 @@ def _mend_config_reader(call: Call) -> Plan | None:
         and "dtype" not in inspect.signature(call.args[0].__init__).parameters
     )
     if not swallows_keyword:
-        return Plan(repairs, call=call) if repairs else None
+        return Plan(repairs, call=call, averts=_ERRORS) if repairs else None
     dtype = call.kwargs.pop("dtype")
     return Plan(repairs, call=call, finish=lambda result: (result[0], {**result[1], "dtype": dtype}))
 
@@ -81,7 +83,7 @@ def _mend_pipeline(call: Call) -> Plan | None:
         return None
     repairs: list[Repair] = []
     kwargs = _with_keyword_renamed(call.kwargs, repairs)
-    return Plan(repairs, call=call._replace(kwargs=kwargs))
+    return Plan(repairs, call=call._replace(kwargs=kwargs), averts=_ERRORS)
 
 
 def _takes_dtype(model_class: Any) -> bool:

@@ -22,7 +22,7 @@ _names: set[str] = set()
 
 def changes(torch: ModuleType) -> list[Change]:
     table = dict.fromkeys([*_CASTS, *_FACTORIES], "") if has_release("torch", ">=1.13") else {}
-    return [on_refusal(torch, table, _read_names, skip_if_caught=True)]
+    return [on_refusal(torch, table, _read_names)]
 
 
 def note_config(settings: dict[str, Any]) -> None:

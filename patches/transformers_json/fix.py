@@ -20,8 +20,8 @@ def changes(module: ModuleType) -> list[Change]:
         return []
     view = View(module, "json", "dumps", "dump")
     return [
-        on_refusal(view, {"dumps": "obj"}, _mend_values),
-        on_refusal(view, {"dump": "obj fp"}, _write_the_rest),
+        on_refusal(view, {"dumps": "obj"}, _mend_values, is_an_operator=False),
+        on_refusal(view, {"dump": "obj fp"}, _write_the_rest, is_an_operator=False),
         view,
     ]
 

@@ -15,6 +15,7 @@ from dtype_autofix.core.events import PREFIX, Concern, Repair, dtype_name, size_
 from dtype_autofix.core.gates import has_release
 from dtype_autofix.core.registry import Advice, Patch
 from dtype_autofix.core.tensors import tensors_in
+from dtype_autofix.intercept import fallbacks
 from dtype_autofix.intercept.calls import Call, Decline, Function, Plan
 from dtype_autofix.intercept.faults import announce, announce_later, warn_of
 from dtype_autofix.intercept.guard import DeliberateError, RetryInOuterRule
@@ -58,7 +59,7 @@ __all__ = [  # noqa: RUF022 (grouped by use)
     # What is said outside a plan.
     "announce", "announce_later", "warn_of", "Concern", "PREFIX", "dtype_name", "size_in_words",
     # What is going on around the call.
-    "autocast", "dynamo", "shards", "tracers", "stack", "statements", "expressions",
+    "autocast", "dynamo", "shards", "tracers", "stack", "statements", "expressions", "fallbacks",
     # Arithmetic that several patches share.
     "casting", "values", "operands", "promotion", "signals", "risks", "tensors_in",
     "attention", "layers", "epsilon", "master_weights", "loaded_moments",

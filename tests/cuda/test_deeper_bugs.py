@@ -8,6 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from helpers import stands
+
 attend, BF16 = F.scaled_dot_product_attention, torch.bfloat16
 
 
@@ -69,7 +71,7 @@ STANDING = [
 def test_the_error_stands_with_its_reason(reason, fault, device, notices):
     torch.manual_seed(0)
     for _ in range(2):
-        with pytest.raises((RuntimeError, TypeError, ValueError)) as caught:
+        with stands((RuntimeError, TypeError, ValueError)) as caught:
             fault(torch.randn(1, 2, 6, 8, device=device))
         assert reason in "".join([*getattr(caught.value, "__notes__", ()), *notices])
     assert not any(": repaired" in notice for notice in notices)

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from dtype_autofix.advice import lines
-from helpers import needs, passes, run_code, toy_llama
+from helpers import needs, passes, run_code, stands, toy_llama
 
 BF16 = torch.bfloat16
 
@@ -152,7 +152,7 @@ def test_a_config_is_saved_with_a_value_from_the_device(device, tmp_path, notice
 def test_the_advice_for_bce_under_autocast():
     logits, target = torch.randn(4, device="cuda"), torch.ones(4, device="cuda")
     with torch.autocast("cuda"):
-        with pytest.raises(RuntimeError) as caught:
+        with stands(RuntimeError) as caught:
             F.binary_cross_entropy(logits.sigmoid(), target)
         assert F.binary_cross_entropy_with_logits(logits, target).isfinite()
     assert lines.advice_for(caught.value)[-1].endswith("explain bce_under_autocast")
@@ -161,7 +161,7 @@ def test_the_advice_for_bce_under_autocast():
 @pytest.mark.cuda
 def test_the_advice_for_a_half_precision_batch_norm():
     norm, x = nn.BatchNorm2d(2).cuda().half().eval(), torch.randn(2, 2, 3, 3, device="cuda")
-    with pytest.raises(RuntimeError) as caught:
+    with stands(RuntimeError) as caught:
         torch.ops.aten.batch_norm(x, norm.weight, norm.bias, norm.running_mean, norm.running_var, False, 0, 1e-5, True)
     assert lines.advice_for(caught.value)[-1].endswith("explain batch_norm_weights")
     assert norm.float()(x).isfinite().all() and norm(x.half()).isfinite().all()

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from helpers import run_program, toy_llama
+from helpers import run_program, stands, toy_llama
 
 BF16, HALF, SINGLE, DOUBLE = torch.bfloat16, torch.float16, torch.float32, torch.float64
 
@@ -99,7 +99,7 @@ def test_running_out_of_memory_in_a_cast(device, notices):
     layer, row = nn.Linear(4, 2).to(device), torch.ones(1, 4, dtype=BF16, device=device)
     forward = lambda rows: layer(row.expand(rows, 4))  # noqa: E731
     with torch.no_grad():
-        with pytest.raises(RuntimeError, match=r"out of memory|can't allocate memory"):
+        with stands(RuntimeError, match=r"out of memory|can't allocate memory"):
             forward(2**44)
         assert len(forward(8)) == 8 and not any("failed" in notice for notice in notices)
 

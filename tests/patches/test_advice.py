@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from dtype_autofix.advice import lines, matching
-from helpers import needs, passes, run, run_code
+from helpers import needs, passes, run, run_code, stands
 
 FLOATS, IDS = torch.ones(2, 2), torch.ones(2, 2, dtype=torch.int64)
 HALVES, IMAGE = FLOATS.bfloat16(), torch.ones(1, 2, 2, 2, dtype=torch.uint8)
@@ -59,7 +59,7 @@ ERRORS = [
 
 @pytest.mark.parametrize(("page", "fault"), ERRORS)
 def test_each_error_finds_its_page(page, fault):
-    with pytest.raises(Exception) as caught:
+    with stands() as caught:
         fault()
     assert lines.advice_for(caught.value)[-1].endswith(f"explain {page}")
     if page == "integer_features" and str(caught.value).endswith("must have the same dtype"):
@@ -68,7 +68,7 @@ def test_each_error_finds_its_page(page, fault):
 
 
 def advice_for(fault):
-    with pytest.raises(Exception) as caught:
+    with stands() as caught:
         fault()
     return "\n".join(lines.advice_for(caught.value))
 
@@ -124,7 +124,7 @@ if __name__ == "__main__":
     ],
 )
 def test_other_errors_get_nothing(fault):
-    with pytest.raises(Exception) as caught:
+    with stands() as caught:
         fault()
     assert lines.advice_for(caught.value) == []
 
@@ -133,7 +133,7 @@ def test_other_errors_get_nothing(fault):
 @pytest.mark.parametrize(("weights", "is_advised"), [([-1.0, 1.0], False), ([float("nan"), 1.0], True)])
 def test_sampling_gets_advice_only_for_nan_where_it_has_no_wrapper(weights, is_advised):
     sample, weights = inspect.unwrap(torch.multinomial), torch.tensor(weights)
-    with pytest.raises(RuntimeError, match="probability tensor") as caught:
+    with stands(RuntimeError, match="probability tensor") as caught:
         sample(weights, 1)
     assert bool(lines.advice_for(caught.value)) is is_advised
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from helpers import compiled_graphs, needs, passes, refused, run_code
+from helpers import compiled_graphs, needs, refused, run_code, stands
 
 attend = F.scaled_dot_product_attention
 KEEP = torch.ones(64, 64, dtype=torch.bool).tril()
@@ -96,7 +96,7 @@ def test_one_graph_reads_each_integer_mask_as_it_runs(backend, notices):
     for mask in KEEP.long(), (KEEP.long() - 1) * 10000:
         torch.testing.assert_close(compiled(mask), attend(*qkv, KEEP))
     assert notices
-    with pytest.raises(RuntimeError, match=TORCH_DTYPE_ERROR):
+    with stands(RuntimeError, match=TORCH_DTYPE_ERROR):
         compiled(KEEP.long() * 2)
 
 
@@ -130,12 +130,12 @@ def test_operands_without_a_single_reading_keep_their_error():
 )
 def test_each_patch_turns_off_alone(off, fails, works):
     code = f"""
-        import pytest, torch
+        import torch
         q, m = torch.ones(1, 1, 2, 4).bfloat16(), torch.ones(2, 2).long()
         assert torch.equal(torch.nn.functional.scaled_dot_product_attention({works}), q)
-        pytest.raises(RuntimeError, torch.nn.functional.scaled_dot_product_attention, {fails})
+        torch.nn.functional.scaled_dot_product_attention({fails})
     """
-    passes(run_code(code, DTYPE_AUTOFIX_DISABLE=off))
+    assert f"{off} repairs this, but is turned off" in run_code(code, DTYPE_AUTOFIX_DISABLE=off).stderr
 
 
 @pytest.mark.parametrize(("hidden", "remark"), [(0, "(exact)"), (-256, "(exact)"), (-257, "(loses precision)")])

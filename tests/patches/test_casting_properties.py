@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from dtype_autofix.intercept.calls import Decline
 from dtype_autofix.numerics import casting
-from helpers import needs
+from helpers import needs, stands
 
 pytestmark = needs("torch", ">=2.4")
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=150)
@@ -58,7 +58,7 @@ def test_a_linear_layer_is_right_or_raises(seed, input_dtype, weight_dtype, expo
     x = (normal(seed + 1, 3, 8) * 10**exponent).clamp(torch.finfo(input_dtype).min, torch.finfo(input_dtype).max)
     x, weight = x.to(input_dtype), layer.weight.double()
     if x.to(weight_dtype).isinf().any():
-        with pytest.raises(RuntimeError, match="dtype"):
+        with stands(RuntimeError, match="dtype"):
             layer(x)
     else:
         bound = 8 * rounding(weight_dtype) * (x.double().abs() @ weight.abs().T) + 1e-6

@@ -1,82 +1,237 @@
-"""A statement that expects a refusal gets it. One that only guards against other trouble is repaired."""
+"""A program that expects a refusal gets it. One that only guards against other trouble is repaired."""
 
 import contextlib
+import sys
 import textwrap
 import unittest
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 from helpers import needs, passes, run_code
 
 NARROW, WIDE = torch.eye(2).bfloat16(), torch.eye(2)
-PRELUDE = "import contextlib, logging, numpy, pytest, sys, torch, unittest\ndef attempt(a, b):\n"
-OWN_FALLBACKS = [
-    "try:\n  return a @ b\nexcept RuntimeError:\n  pass",
-    "try:\n  return a @ b\nexcept (KeyError, Exception):\n  return None",
-    "try:\n  return [torch.einsum('ij,jk', a, b) for _ in 'a']\nexcept:\n  pass",
-    "try:\n  return numpy.asarray(a)\nexcept TypeError:\n  pass",
-    "try:\n  return torch.nn.functional.linear(a, b)\nexcept RuntimeError:\n  pass",
-    "try:\n  return torch.cdist(a, a)\nexcept RuntimeError as e:\n  if 'BFloat16' not in str(e):\n    raise",
-    "try:\n  return a @ b\nexcept RuntimeError:\n  for _ in 'ab':\n    return None\n  raise",
-    "try:\n  return a @ b\nexcept RuntimeError:\n  if 'cpu' not in str(a.device):\n    raise",
-    "with contextlib.suppress(TypeError):\n  return a.numpy()",
-    "with pytest.raises(RuntimeError):\n  return a @ b",
-    "with unittest.TestCase().assertRaisesRegex(RuntimeError, 'a'):\n  return a @ b",
+PRELUDE = """
+import contextlib, gc, logging, numpy, pytest, sys, torch, unittest
+ERRORS = (KeyError, RuntimeError)
+def product(a, b): return a @ b
+def batched(a, b): return a[None].bmm(b[None])
+def layer(a): return torch.nn.Linear(2, 2)(a)
+def translated(a, b):
+  try: return a @ b
+  except RuntimeError as error: raise KeyError from error
+@contextlib.contextmanager
+def ignoring():
+  try: yield
+  except RuntimeError: pass
+@contextlib.contextmanager
+def timed():
+  try: yield
+  finally: pass
+def attempt(a, b):
+"""
+STAR = ["try: product(a, b)\nexcept* RuntimeError: pass"] if sys.version_info >= (3, 11) else []
+FALLBACKS = [
+    *STAR,
+    # Around the operator's own statement, any handler that takes the error.
+    "try: return a @ b\nexcept (KeyError, Exception): logging.exception('failed')",
+    "try: return [torch.einsum('ij,jk', a, b) for _ in 'a']\nexcept: print('failed')",
+    "try: return numpy.asarray(a)\nexcept TypeError as e: print(e)",
+    "try: return torch.nn.functional.linear(a, b)\nexcept RuntimeError as e: print(e)",
+    "try: return torch.cdist(a, a)\nexcept RuntimeError as e:\n  if 'BFloat16' not in str(e): raise",
+    "try: return a @ b\nexcept RuntimeError:\n  for _ in 'ab': return None\n  raise",
+    "try: return a @ b\nexcept RuntimeError:\n  if 'cpu' not in str(a.device): raise",
+    # Further up, one that names the class.
+    "try: return layer(a)\nexcept RuntimeError: pass",
+    "try: return product(a, b)\nexcept ERRORS: pass",
+    "for _ in 'a':\n  try: return product(a, b)\n  except RuntimeError: continue",
+    "step = lambda: a @ b\ntry: return step()\nexcept RuntimeError: return None",
+    "try: return torch.nn.functional.cross_entropy(b, b[0].int())\nexcept RuntimeError: pass",
+    "try: return torch.nn.functional.scaled_dot_product_attention(a, b, b)\nexcept RuntimeError: pass",
+    "try: return torch.nn.BatchNorm1d(2)(b.double())\nexcept RuntimeError: pass",
+    "try: return translated(a, b)\nexcept KeyError: pass",
+    "try: return layer(a)\nexcept RuntimeError as e: print(e); works = False",
+    "try: return layer(a)\nexcept RuntimeError as e: print(e)\na = b",
+    "try: c = layer(a); works = True\nexcept RuntimeError as e: print(e)\nelse: return c",
+    "try: return layer(a)\nexcept RuntimeError: torch.cuda.empty_cache(); layer(a.float())",
+    # A catch-all that is silent, or that is about this fault.
+    "try: return layer(a)\nexcept Exception: pass",
+    "try: return layer(a)\nexcept: return None",
+    "try: return layer(a)\nexcept Exception as e: print(e); layer(a.float())",
+    "try: return layer(a)\nexcept Exception as e:\n  if 'same dtype' in str(e): print(e)\n  else: raise",
+    # Contexts.
+    "with contextlib.suppress(TypeError): return a.numpy()",
+    "with contextlib.suppress(RuntimeError): return layer(a)",
+    "with ignoring(): return layer(a)",
+    "with pytest.raises(RuntimeError): return layer(a)",
+    "kind = RuntimeError\nwith pytest.raises(kind): return layer(a)",
+    "expectation = pytest.raises(RuntimeError)\nwith expectation: return layer(a)",
+    "with pytest.raises(KeyError): return translated(a, b)",
+    "with pytest.raises(SystemExit):\n  try: return layer(a)\n  except RuntimeError: sys.exit(1)",
+    "with unittest.TestCase().assertRaisesRegex(RuntimeError, 'a'): return layer(a)",
+    "unittest.TestCase().assertRaises(RuntimeError, layer, a)",
+    "pytest.raises(RuntimeError, product, a, b)",
 ]
 NO_FALLBACKS = [
-    "import queue\ntry:\n  return a @ b\nexcept queue.Empty:\n  pass",
-    "try:\n  return a @ b\nexcept RuntimeError as e:\n  text = str(e)\n  if 'cudnn' not in text:\n    raise",
-    "try:\n  return a @ b\nexcept KeyError:\n  pass",
-    "try:\n  return a @ b\nfinally:\n  pass",
-    "try:\n  return a @ b\nexcept torch.cuda.OutOfMemoryError:\n  pass",
-    "try:\n  return a @ b\nexcept RuntimeError as e:\n  if 'out of memory' not in str(e):\n    raise",
-    "try:\n  return a @ b\nexcept Exception:\n  logging.exception('failed')\n  raise",
-    "try:\n  return a @ b\nexcept Exception:\n  sys.exit(1)",
-    "try:\n  pass\nexcept RuntimeError:\n  pass\nelse:\n  return a @ b",
-    "step = lambda: a @ b\ntry:\n  return step()\nexcept Exception:\n  pass",
-    "try:\n  return torch.nn.Linear(2, 2)(a)\nexcept RuntimeError:\n  pass",
-    "with contextlib.suppress(KeyError), torch.no_grad():\n  return a @ b",
+    "import queue\ntry: return a @ b\nexcept queue.Empty: pass",
+    "try: return a @ b\nexcept RuntimeError as e:\n  text = str(e)\n  if 'cudnn' not in text: raise",
+    "try: return a @ b\nexcept KeyError: pass",
+    "try: return a @ b\nfinally: pass",
+    "try: return a @ b\nexcept torch.cuda.OutOfMemoryError: pass",
+    "try: return a @ b\nexcept RuntimeError as e:\n  if 'out of memory' not in str(e): raise",
+    "try: return a @ b\nexcept Exception: logging.exception('failed'); raise",
+    "try: return a @ b\nexcept Exception: sys.exit(1)",
+    "try: return a @ b\nexcept RuntimeError: raise\nexcept Exception: pass",
+    "try: pass\nexcept RuntimeError: pass\nelse: return a @ b",
+    "try: step = lambda: a @ b\nexcept RuntimeError: pass\nreturn step()",
+    "try: return translated(a, b)\nexcept RuntimeError: pass",
+    "errors = ()\ntry: return layer(a)\nexcept errors: pass",
+    # These only report, clean up, or try again with less memory.
+    "try: return layer(a)\nexcept RuntimeError as e: print(e)",
+    "for skipped in [0]:\n  try: return layer(a)\n  except RuntimeError: logging.error('no'); skipped += 1; continue",
+    "try: return layer(a)\nexcept RuntimeError: del a; gc.collect()",
+    "try: return layer(a)\nexcept RuntimeError: torch.cuda.empty_cache(); return layer(a[:1])",
+    "try: return layer(a)\nexcept RuntimeError as e:\n  if 'out of memory' in str(e): return layer(a[:1])",
+    "try: return layer(a)\nexcept Exception: torch.cuda.empty_cache()",
+    "try: return layer(a)\nexcept Exception: logging.exception('failed'); return 500",
+    "try: return layer(a)\nexcept Exception as e: return {'error': str(e)}",
+    "try:\n  try: return layer(a)\n  except Exception as e: print(e); return 500\nexcept RuntimeError: pass",
+    "with contextlib.suppress(KeyError), torch.no_grad(), timed(): return a @ b",
+    "expectation = contextlib.nullcontext()\nwith expectation: return layer(a)",
 ]
 
 
-def define(body, path):
-    path.write_text(source := PRELUDE + textwrap.indent(body, "  ") + "\n")
-    exec(compile(source, str(path), "exec"), namespace := {"__name__": "program"})
+def define(source, path, name="program"):
+    path.parent.mkdir(exist_ok=True)
+    path.write_text(source + "\n")
+    exec(compile(source, str(path), "exec"), namespace := {"__name__": name})
     return namespace["attempt"]
 
 
-@pytest.mark.parametrize("body", OWN_FALLBACKS)
+def attempt_of(body, tmp_path):
+    return define(PRELUDE + textwrap.indent(body, "  "), tmp_path / "program.py")
+
+
+@pytest.mark.parametrize("body", FALLBACKS)
 def test_a_fallback_is_kept(body, tmp_path, notices):
-    attempt = define(body, tmp_path / "program.py")
+    attempt = attempt_of(body, tmp_path)
     assert attempt(NARROW, WIDE) is attempt(NARROW, WIDE) is None and not notices
 
 
 @pytest.mark.parametrize("body", NO_FALLBACKS)
 def test_any_other_statement_is_repaired(body, tmp_path, notices):
-    assert define(body, tmp_path / "program.py")(NARROW, WIDE).dtype is torch.float32 and len(notices) == 1
+    assert attempt_of(body, tmp_path)(NARROW, WIDE).dtype is torch.float32 and len(notices) == 1
 
 
-def test_a_function_that_is_handed_to_assert_raises(notices):
-    unittest.TestCase().assertRaises(RuntimeError, torch.mm, NARROW, WIDE)
-    pytest.raises(RuntimeError, torch.mm, NARROW, WIDE)  # noqa: RUF061
+@pytest.mark.parametrize(("kind", "is_repaired"), [("Exception", True), ("RuntimeError", False)])
+def test_a_librarys_catch_all_is_no_fallback(kind, is_repaired, tmp_path):
+    source = f"def attempt(work):\n  try: return work()\n  except {kind}: return None"
+    host = define(source, tmp_path / "site-packages/host.py", "host")
+    assert (host(lambda: NARROW @ WIDE) is not None) == is_repaired
+
+
+def test_a_test_keeps_the_error_through_a_handler_that_logs():
+    seen = []
+
+    def step():
+        try:
+            return torch.nn.Linear(2, 2)(NARROW)
+        except Exception as error:
+            seen.append(error)
+        raise RuntimeError
+
+    with pytest.raises(RuntimeError):
+        step()
+    assert "same dtype" in str(seen[0])
+
+
+def test_the_note_names_the_handler_unless_a_test_matches_the_text():
+    try:
+        torch.nn.Linear(2, 2)(NARROW)
+    except RuntimeError as error:
+        kept, line = error, error.__traceback__.tb_lineno + 1
+    assert kept.__notes__[0].endswith(f"`except RuntimeError` at {__file__}:{line} expects this error.")
+    for x in NARROW, WIDE.double() * 1e300:  # The second is declined, which has a note of its own.
+        with pytest.raises(RuntimeError, match=r"\A[^\n]*same dtype[^\n]*\Z"):
+            torch.nn.Linear(2, 2)(x)
+
+
+@torch.no_grad()
+def test_one_line_is_repaired_for_ordinary_code_and_refused_for_a_probe():
+    def product():
+        return NARROW @ WIDE
+
+    for _ in range(3):
+        assert product().dtype is torch.float32
+        with pytest.raises(RuntimeError):
+            product()
+
+
+def test_a_fallback_that_meets_the_same_fault_gets_the_error_too():
+    def metric(scores, weights=1):
+        return (scores.numpy() * weights).sum()
+
+    def evaluate():
+        try:
+            return metric(NARROW, weights=3)
+        except TypeError:
+            return metric(NARROW)
+
+    def served():
+        try:
+            return evaluate()
+        except Exception as error:
+            return str(error.__notes__)
+
+    assert metric(NARROW) == 2 and "the same statement again" in served()
+
+
+@needs("torch", "<2.16")
+def test_an_error_of_backward_is_kept(notices):
+    loss = F.huber_loss(WIDE.clone().requires_grad_(), WIDE.double())
+    with pytest.raises(RuntimeError, match="Found dtype"):
+        loss.backward()
     assert not notices
 
 
+@needs("torch", ">=2.3")
+def test_a_scalers_error_is_kept(notices):
+    weight, scaler = torch.ones(2).half().requires_grad_(), torch.amp.GradScaler("cpu")
+    scaler.scale(weight.float().sum()).backward()
+    unittest.TestCase().assertRaises(ValueError, scaler.unscale_, torch.optim.SGD([weight], lr=1))
+    assert weight.dtype is torch.float16 and not notices
+
+
+@needs("transformers", "<4.56")
+def test_code_for_several_releases_of_transformers_takes_its_own_way(tmp_path, notices):
+    from transformers import GPT2Config, GPT2Model
+
+    GPT2Model(GPT2Config(n_layer=1, n_embd=4, n_head=1, vocab_size=4)).save_pretrained(tmp_path)
+    try:
+        model = GPT2Model.from_pretrained(tmp_path, dtype=torch.bfloat16)
+    except TypeError:
+        model = GPT2Model.from_pretrained(tmp_path, torch_dtype=torch.bfloat16)
+    assert model.dtype is torch.bfloat16 and not notices
+
+
 @needs("torch", ">=2.13")  # Older releases compile the handler away, without the package too.
-def test_a_compiled_statement_with_a_fallback_is_not_repaired(tmp_path, notices):
+@pytest.mark.parametrize("call", ["a[None].bmm(b[None])", "batched(a, b)"])
+def test_a_compiled_statement_with_a_fallback_is_not_repaired(call, tmp_path, notices):
     torch._dynamo.reset()
-    attempt = define("try:\n  return a[None].bmm(b[None])\nexcept RuntimeError:\n  return a", tmp_path / "program.py")
+    attempt = attempt_of(f"try: return {call}\nexcept RuntimeError: return a", tmp_path)
     with contextlib.suppress(torch._dynamo.exc.TorchRuntimeError):  # Without the package too, dynamo may raise this.
         assert torch.compile(attempt, backend="aot_eager")(NARROW, WIDE) is NARROW
     assert not notices
 
 
-@pytest.mark.parametrize(("enabled", "answer"), [("", "refused"), ("torch_mask_arithmetic", "tensor([1, 2])")])
-def test_naming_a_patch_repairs_there_too(enabled, answer):
+@pytest.mark.parametrize(("enabled", "answer"), [("", "refused"), ("torch_matmul", "tensor(2.)")])
+def test_naming_a_patch_repairs_under_any_handler(enabled, answer):
     """`python -c` has no source, so this also shows that a handler is found without it."""
-    code = (
-        "import torch\ntry:\n  print(torch.where(torch.tensor([1, 0]), 1, 2))\nexcept RuntimeError:\n  print('refused')"
-    )
-    done = passes(run_code(code, DTYPE_AUTOFIX_ENABLE=enabled))
-    assert done.stdout.strip() == answer and "no patch is called" not in done.stderr
+    code = """
+        import torch
+        def product(): return torch.ones(2).bfloat16() @ torch.ones(2)
+        try: print(product())
+        except RuntimeError: print("refused")
+    """
+    assert passes(run_code(code, DTYPE_AUTOFIX_ENABLE=enabled)).stdout.strip() == answer

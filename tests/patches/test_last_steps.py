@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from helpers import compiled_graphs, needs, passes, refused, run_code
+from helpers import compiled_graphs, needs, passes, refused, run_code, stands
 
 
 def same(got, want):
@@ -50,7 +50,7 @@ class TestMeans:
             torch.set_default_dtype(torch.float32)
 
     def test_a_dtype_that_is_asked_for_keeps_its_error(self):
-        with pytest.raises(RuntimeError, match="floating point"):
+        with stands(RuntimeError, match="floating point"):
             (lambda: torch.tensor([1, 2]).mean(dtype=torch.int64))()
 
     @needs("torch", ">=2.4")

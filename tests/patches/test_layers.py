@@ -6,7 +6,7 @@ from torch import nn
 from torch.nn.utils import parametrizations, parametrize, prune
 from transformers.pytorch_utils import Conv1D
 
-from helpers import compiled_graphs, has, needs, refused, toy_llama
+from helpers import compiled_graphs, has, needs, refused, stands, toy_llama
 
 LAYERS = {
     "Linear": (lambda: nn.Linear(4, 4), (2, 4)),
@@ -147,7 +147,7 @@ class Subclass(torch.Tensor):
     "x", [torch.ones(2, 2).long(), torch.ones(2, 2).byte(), torch.ones(2, 2).double().as_subclass(Subclass)]
 )
 def test_integers_and_subclasses_keep_the_error(x, notices):
-    with pytest.raises(RuntimeError, match="same dtype"):
+    with stands(RuntimeError, match="same dtype"):
         nn.Linear(2, 2)(x)
     assert not notices
 
@@ -197,7 +197,7 @@ def test_a_compiled_graph_raises_instead_of_making_inf():
     layer = nn.Linear(2, 2).half()
     compiled = torch.compile(layer, backend="aot_eager", fullgraph=True)
     assert torch.equal(compiled(torch.ones(1, 2)), layer(torch.ones(1, 2).half()))
-    with pytest.raises(RuntimeError, match="inf"):
+    with stands(RuntimeError, match="inf"):
         compiled(torch.full((1, 2), 1e6))
 
 

@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from helpers import compiled_graphs, needs, refused
+from helpers import compiled_graphs, needs, refused, stands
 
 IDS, BITS = torch.tensor([0, 2, 1, 2]), torch.tensor([[0, 1, 1], [1, 0, 0], [0, 0, 0], [1, 1, 1]])
 WEIGHTS = torch.tensor([0.37, 1.13, 4.21])
@@ -99,13 +99,13 @@ def test_labels_without_a_single_reading_keep_the_error(logits, notices):
     for ids in IDS[:, None], BITS * 2:
         with refused("Integral", "Class ids"):
             F.kl_div(logits, ids, reduction="sum")
-    with pytest.raises(RuntimeError, match="Long"):
+    with stands(RuntimeError, match="Long"):
         F.cross_entropy(logits, IDS.float())
     assert not notices
 
 
 def test_a_shape_error_stays_and_nothing_is_announced(logits, notices):
-    with pytest.raises(ValueError, match="batch_size"):
+    with stands(ValueError, match="batch_size"):
         F.cross_entropy(logits, IDS[:2])
     assert not notices
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from helpers import needs, run_program
+from helpers import needs, run_program, stands
 
 pytestmark = needs("torch", ">=2.3")
 X = torch.linspace(-1, 1, 32).view(8, 4)
@@ -80,7 +80,7 @@ def test_tensors_that_share_memory_go_on_sharing_it():
 def test_a_view_that_cannot_follow_keeps_the_error_and_nothing_changes(notices):
     model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2)).half()
     model[1].transposed = model[1].weight.t()
-    with pytest.raises(ValueError, match="unscale FP16") as caught:
+    with stands(ValueError, match="unscale FP16") as caught:
         unscale(model)
     assert "Linear.transposed" in caught.value.__notes__[0] and not notices
     assert {each.dtype for weight in model.parameters() for each in (weight, weight.grad)} == {torch.float16}
@@ -135,7 +135,7 @@ def test_too_little_memory_comes_out_as_that_error_and_changes_nothing(monkeypat
         return widen(tensor)
 
     monkeypatch.setattr(torch.Tensor, "float", stand_in)
-    with pytest.raises(torch.cuda.OutOfMemoryError) as caught:
+    with stands(torch.cuda.OutOfMemoryError) as caught:
         unscale(model)
     assert "Train fewer" in caught.value.__notes__[0] and {w.dtype for w in model.parameters()} == {torch.float16}
 
@@ -155,7 +155,7 @@ def test_loaded_moments_are_let_go_after_the_first_step():
 def test_flattened_weights_keep_the_error():
     model, optimizer = build(torch.float16)
     model[0].weight._fsdp_flattened = True
-    with pytest.raises(ValueError, match="unscale FP16") as caught:
+    with stands(ValueError, match="unscale FP16") as caught:
         train(model, optimizer, 1)
     assert "flattened" in caught.value.__notes__[0] and model[3].weight.dtype is torch.float16
 

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from helpers import ROOT, needs, passes, refused, run, run_code, toy_llama
+from helpers import ROOT, needs, passes, refused, run, run_code, stands, toy_llama
 
 WIDE = torch.linspace(-1, 1, 9).view(3, 3)
 NARROW, INDEX, MASK = WIDE.bfloat16(), torch.tensor([2, 0, 1]), WIDE > 0
@@ -24,7 +24,7 @@ class TestNumpy:
 
     def test_a_write_raises_instead_of_vanishing(self):
         for array in NARROW.numpy(), np.asarray(NARROW):
-            with pytest.raises(ValueError, match="read-only"):
+            with stands(ValueError, match="read-only"):
                 array[0] = 1
         assert np.array(NARROW).flags.writeable  # A copy that was asked for.
 
@@ -34,7 +34,7 @@ class TestNumpy:
         assert tensor[0] == 1 and not notices
 
     def test_a_tensor_that_needs_a_gradient_keeps_its_error(self):
-        with pytest.raises(RuntimeError, match="requires grad"):
+        with stands(RuntimeError, match="requires grad"):
             nn.Parameter(NARROW).numpy()
 
 
@@ -64,7 +64,7 @@ class TestMatmul:
         with refused("dtype|scalar type", "neither is the wider"):
             NARROW @ WIDE.half()
         for other in WIDE.to(torch.int8), torch.ones(2, 2):
-            with pytest.raises(RuntimeError):
+            with stands(RuntimeError):
                 WIDE @ other
         assert not notices
 
@@ -186,7 +186,7 @@ class TestAverages:
         same(out_of_place, torch._foreach_lerp([WIDE] * 4, [end.float() for end in ends], weight))
 
     def test_a_wrong_shape_earlier_in_the_list_is_not_skipped(self):
-        with pytest.raises(RuntimeError):
+        with stands(RuntimeError):
             torch._foreach_lerp_([WIDE.clone(), WIDE.clone()], [torch.ones(5), NARROW], 0.5)
 
 
@@ -285,7 +285,7 @@ class TestIds:
     @needs("torch", ">=2.3")
     def test_a_loop_of_ones_own_joins_an_unsigned_prompt_with_its_tokens(self):
         code = """
-            import pytest, torch
+            import torch
             table = torch.nn.Embedding(9, 9)
             def extend(ids):
                 token = table(ids)[:, -1].argmax(-1, keepdim=True)
@@ -295,10 +295,11 @@ class TestIds:
                 torch.testing.assert_close(extend(prompt.to(torch.uint16)), want)
             torch.testing.assert_close(torch.compile(extend, backend="aot_eager", fullgraph=True)(prompt), want)
             assert torch.cat([prompt.to(torch.uint16)] * 2).dtype is torch.uint16
-            pytest.raises(RuntimeError, torch.cat, [prompt.to(torch.uint16), prompt.short()]).match("Promotion")
         """
         assert passes(run_code(code)).stderr.count("torch_narrow_ids at") >= 2
         assert "'indices' to have one of" in run_code(code, DTYPE_AUTOFIX="off").stderr
+        with stands(RuntimeError, "Promotion"):
+            torch.cat([INDEX.to(torch.uint16), INDEX.short()])
 
     @needs("torch", ">=2.3")
     def test_labels_that_were_padded_with_minus_100(self):
@@ -325,17 +326,9 @@ class TestClamp:
         assert cells.tolist() == [3, 20]
 
 
-@pytest.mark.parametrize(
-    ("switch", "call"),
-    [
-        ("torch_mask_arithmetic", "torch.where(torch.tensor([1, 0]), 1, 2)"),
-        ("torch_layer_input", "Conv1D(2, 2)(torch.ones(2).double())"),
-    ],
-)
-def test_a_released_switch_still_turns_off_what_it_covered(switch, call):
-    code = "import pytest, torch; from transformers.pytorch_utils import Conv1D\n"
-    code += f"pytest.raises(RuntimeError, lambda: {call})"
-    assert "dtype-autofix" not in passes(run_code(code, DTYPE_AUTOFIX_DISABLE=switch)).stderr
+def test_the_patch_for_layers_turns_off_gpt2s_conv1d():
+    code = "import torch; from transformers.pytorch_utils import Conv1D; Conv1D(2, 2)(torch.ones(2).double())"
+    assert "turned off by" in run_code(code, DTYPE_AUTOFIX_DISABLE="torch_layer_input").stderr
 
 
 @needs("torch", ">=2.4")

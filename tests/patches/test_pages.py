@@ -9,7 +9,7 @@ import torch
 import dtype_autofix
 from dtype_autofix.advice import lines, pages
 from dtype_autofix.core import gates, registry
-from helpers import ROOT, has, passes, run_code, run_in_forks, shows_its_fault
+from helpers import ROOT, has, passes, run_code, run_in_forks, shows_its_fault, stands
 
 WITHOUT_CODE = {
     *("deepspeed_bloom_mask", "deepspeed_zero_nonfinite"),  # The fix is another release, which `nox -s gates` runs.
@@ -60,7 +60,7 @@ def test_the_example_of_a_topic_fails_and_leads_to_its_page(name, monkeypatch):
     if not runs_here(name):
         pytest.skip("this torch does not have the fault")
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    with pytest.raises(Exception) as caught:
+    with stands() as caught:
         exec("\n".join(["import torch", *hunks_of(name)[0][0]]), {})
     if torch.distributed.is_initialized():
         torch.distributed.destroy_process_group()

@@ -56,9 +56,11 @@ def test_workers_repair_and_log(method, tmp_path):
 @needs("torch", ">=2.4")
 def test_strict_raises_at_loud_and_silent_faults_and_changes_nothing():
     code = """
-        import pytest, torch
+        import re, torch, dtype_autofix
+        from concurrent.futures import ThreadPoolExecutor
         def raises(*call):
-            pytest.raises(RuntimeError, *call).match("dtype-autofix: .* at <string>:.*Fix by hand")
+            error = ThreadPoolExecutor().submit(*call).exception()  # A handler would get torch's own error.
+            assert type(error) is dtype_autofix.StrictModeError and re.match("dtype-autofix: .*Fix by hand", str(error))
         raises(torch.nn.Linear(2, 2), torch.ones(2).double())
         q = torch.ones(1, 1, 32, 8).double()
         raises(torch.nn.functional.scaled_dot_product_attention, q, q, q, torch.randn(32, 32))

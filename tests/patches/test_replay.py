@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import dtype_autofix
 from dtype_autofix.intercept import dispatch
-from helpers import needs, refused
+from helpers import needs, refused, stands
 
 X = torch.linspace(-1, 1, 8, dtype=torch.float64).view(2, 4)
 
@@ -107,7 +107,7 @@ def test_a_write_that_fails_half_way_is_not_made_twice():
     total = torch.zeros(2)
     with torch.no_grad():
         add(torch.zeros(2), 0, 1)
-        with pytest.raises(RuntimeError):
+        with stands(RuntimeError):
             add(total, 0, 5)
     assert total.tolist() == [1, 0]
 

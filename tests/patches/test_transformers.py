@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, GenerationConfig, LlamaConfig, Pr
 from transformers.trainer_callback import TrainerState
 
 from dtype_autofix.output.notices import forget
-from helpers import compiled_graphs, has, needs, passes, run_code, toy_llama
+from helpers import compiled_graphs, has, needs, passes, run_code, stands, toy_llama
 
 NAME = "dtype" if has("transformers", ">=4.56") else "torch_dtype"
 
@@ -125,10 +125,11 @@ class TestJson:
         assert (tmp_path / "metrics.json").read_text() == json.dumps({"a": 1, "b": 2.0}, indent=4)
 
     def test_json_itself_and_other_objects_still_raise(self, tmp_path, notices):
-        with pytest.raises(TypeError):
+        with stands(TypeError):
             json.dumps(np.float32(1))
-        with pytest.raises(TypeError, match="type object is not JSON"):
+        with stands(TypeError, "is not JSON") as caught:
             TrainerState(log_history=[np.float32(1), object()]).save_to_json(tmp_path / "state.json")
+        assert "type object is not JSON" in caught.notes
         assert not notices and not hasattr(json, "_dtype_autofix_patches")
 
 
@@ -180,16 +181,16 @@ class TestNames:
         made = [torch.ones(1).to(name), torch.nn.Linear(1, 1).to(name).weight, torch.tensor([1], dtype=name), on_meta]
         torch.set_default_dtype(name)
         assert {tensor.dtype for tensor in [*made, torch.ones(1)]} == {torch.bfloat16} and on_meta.is_meta and notices
-        with pytest.raises(RuntimeError, match="device"):
+        with stands(RuntimeError, match="device"):
             torch.ones(1).to("int8")
 
     def test_an_unknown_name_keeps_the_error(self, checkpoint):
-        with pytest.raises((ValueError, AttributeError), match=r"dtype|bf16|is_floating_point"):
+        with stands((ValueError, AttributeError), match=r"dtype|bf16|is_floating_point"):
             AutoModelForCausalLM.from_pretrained(checkpoint, **{NAME: "bf16"})
 
     @needs("transformers", "<4.56")
     def test_keywords_that_disagree_keep_the_error(self, checkpoint):
-        with pytest.raises(TypeError, match="dtype"):
+        with stands(TypeError, match="dtype"):
             AutoModelForCausalLM.from_pretrained(checkpoint, dtype=torch.float16, torch_dtype=torch.bfloat16)
 
     @needs("transformers", "<4.56")

@@ -14,7 +14,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from helpers import compiled_graphs, has, needs, passes, run_code, run_program
+from helpers import compiled_graphs, has, needs, passes, run_code, run_program, stands
 
 attend = F.scaled_dot_product_attention
 
@@ -335,7 +335,7 @@ class TestProgramsThatCastForThemselves:
 
 
 def test_a_wrong_shape_is_not_called_repaired():
-    with pytest.raises(RuntimeError) as caught:
+    with stands(RuntimeError) as caught:
         nn.Linear(3, 3)(torch.ones(2, 5).double())
     assert "shapes cannot be multiplied" in str(caught.value) + "".join(getattr(caught.value, "__notes__", ()))
 

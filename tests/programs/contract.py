@@ -54,7 +54,7 @@ def collect(file):
         target.set_rules([*target.rules, calls.Rule(calls.AFTER, keep, patch="the collector")])
 
     for target in list(targets.by_wrapper.values()):
-        if target.is_an_operator:
+        if target.is_a_builtin:
             watch(target)
     make_calls_that_torchs_samples_lack()
     run_torchs_samples()

@@ -3,7 +3,6 @@
 The first time counts too, since that is when source is read and modules are imported.
 """
 
-import contextlib
 import gc
 import weakref
 
@@ -12,6 +11,16 @@ import torch.nn.functional as F
 from torch import nn
 
 NARROW, WIDE = torch.ones(2, 2).bfloat16(), torch.ones(2, 2)
+
+
+class Ignoring:
+    """Unlike `suppress`, it does not tell the package that the error is expected."""
+
+    def __enter__(self):
+        pass
+
+    def __exit__(self, kind, error, traceback):
+        return kind is RuntimeError
 
 
 def check(function):
@@ -64,14 +73,14 @@ def repair_inside_a_forward():
 
 def declined_call():
     operand = WIDE.double() * 1e300
-    with contextlib.suppress(RuntimeError):
+    with Ignoring():
         nn.Linear(2, 2)(operand)
     return weakref.ref(operand)
 
 
 def call_that_fails_again():
     operand = torch.ones(3).double()
-    with contextlib.suppress(RuntimeError):
+    with Ignoring():
         nn.Linear(2, 2)(operand)
     return weakref.ref(operand)
 

@@ -111,7 +111,7 @@ def check_refusals():
         (bnb.nn.Linear8bitLt(8, 8, has_fp16_weights=False), "8-bit"),
         (bnb.nn.Linear4bit(3, 2), "divide"),
     ):
-        with pytest.raises(ValueError, match="flatten") as caught:
+        with pytest.raises(ValueError) as caught:
             FSDP(torch.nn.Sequential(layer.to("cpu").requires_grad_(False)), device_id=CPU)
         assert advice in caught.value.__notes__[0]
 

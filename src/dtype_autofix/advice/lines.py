@@ -30,7 +30,9 @@ def advice_for(error: BaseException, on_match: Callable[[BaseException, Any], No
         on_match(cause, operands)
     dtypes = [f"{name} is {events.dtype_name(value.dtype)}" for name, value in operands.items()][:_MOST_OPERANDS]
     here = f" Here {', '.join(dtypes)}." if dtypes else ""
-    lines = [advice.meaning + here, f"Fix by hand: {advice.by_hand}"]
+    lines = [advice.meaning + here]
+    if not any(events.BY_HAND in note for note in notes):  # The usual fix may be the cast that a patch has declined.
+        lines.append(f"{events.BY_HAND} {advice.by_hand}")
     if not notes:
         lines.append(f"Not repaired: {raised.why_out_of_reach(error) or _why_not_repaired(advice)}")
     lines.append(f"More: dtype-autofix explain {advice.id}")

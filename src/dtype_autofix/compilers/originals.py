@@ -11,7 +11,7 @@ from dtype_autofix.intercept.calls import Function
 
 @functools.cache
 def by_wrapper() -> dict[Function, Function]:
-    return {target.wrapper: target.original for target in targets.by_wrapper.values() if target.is_an_operator}
+    return {target.wrapper: target.original for target in targets.by_wrapper.values() if target.is_a_builtin}
 
 
 @functools.cache

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from dtype_autofix.core import callsites, registry
 
 PREFIX = "dtype-autofix:"
+BY_HAND = "Fix by hand:"
 
 
 class Repair(NamedTuple):
@@ -98,7 +99,7 @@ class Fault(NamedTuple):
             sentence = f"{verb} {self.subject}, {dtype_name(what.found)} -> {dtype_name(what.used)} ({remarks})."
         else:
             sentence = f"{what.message} {what.sizes}".strip()
-        return f"{self.heading}: {sentence} Fix by hand: {self.by_hand}"
+        return f"{self.heading}: {sentence} {BY_HAND} {self.by_hand}"
 
 
 fault_subscribers: list[Callable[[Fault], None]] = []

@@ -27,7 +27,7 @@ _tracers_have_been_used = _meshes_have_been_made = False
 
 
 class Builtin(targets.Target):
-    is_an_operator = True
+    is_a_builtin = True
 
     def __init__(self, owner: Any, name: str, original: Function) -> None:
         self._is_a_method, own_name = isinstance(owner, type), original.__name__

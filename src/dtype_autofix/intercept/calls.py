@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from dtype_autofix.core.events import Repair
+from dtype_autofix.core.events import BY_HAND, Repair
 
 Function = Callable[..., Any]
 AFTER, BEFORE, ON_REFUSAL = STAGES = ("after", "before", "on refusal")
@@ -75,10 +75,16 @@ class Plan(NamedTuple):
     """Takes the call's result, and returns the one that the program gets."""
     changed: Sequence[tuple[str, Any, Any]] = ()
     """For the fix by hand: the name, old value and new value of each operand that is cast outside `call`."""
+    averts: tuple[type[Exception], ...] = ()
+    """For a rule that runs before or after the call: the error that it prevents, which the program may expect."""
 
 
 class Decline(Exception):
     """A rule raises this for a fault that has no one right repair. The message becomes a note on the call's error."""
+
+    def __init__(self, reason: str, by_hand: str = "") -> None:
+        """`by_hand` takes the place of the patch's usual fix, which is the very cast that has been declined."""
+        super().__init__(f"{reason} {BY_HAND} {by_hand}" if by_hand else reason)
 
 
 Decide = Callable[[Call], "Plan | None"]
@@ -95,8 +101,8 @@ class Rule(NamedTuple):
     """Before or after a call: a cheap test of its arguments, which healthy calls fail."""
     will_refuse: Callable[[Call], bool] | None = None
     """On refusal: whether torch's kernel is sure to refuse the call. A tracer never gets as far as that kernel."""
-    skip_if_caught: bool = False
-    """Whether to leave the error to a statement that expects it."""
+    is_an_operator: bool = True
+    """False for a loss, attention or a step of a library. Around those, a `try` that only logs is no probe."""
     is_last_resort: bool = False
     """The other rules of its stage are asked first."""
     names: tuple[str, ...] = ()

@@ -7,7 +7,7 @@ from typing import Any
 
 from dtype_autofix.context import dynamo
 from dtype_autofix.core import events
-from dtype_autofix.intercept import faults
+from dtype_autofix.intercept import fallbacks, faults
 from dtype_autofix.intercept.calls import AFTER, ON_REFUSAL, UNTOUCHED, Call, Decline, Plan, Rule
 from dtype_autofix.intercept.guard import (
     FAILED,
@@ -17,7 +17,6 @@ from dtype_autofix.intercept.guard import (
     is_out_of_memory,
     warn_of_failure,
 )
-from dtype_autofix.source import handlers
 
 # Exactly these. Their subclasses mean something else: no memory, a singular matrix, a signal inside a compiler.
 _REFUSALS = (RuntimeError, TypeError, ValueError, IndexError, NotImplementedError, AssertionError)
@@ -115,20 +114,20 @@ def _run_unrefused(rule: Rule, rules: Rules, call: Call) -> Any:
 def _ask(rule: Rule, call: Call) -> tuple[Plan | None, str]:
     """The rule's plan, or its reason for declining."""
     try:
-        plan = guarded_repair(rule.patch, _plan_of, rule, call)
-    except Decline as reason:
-        return None, str(reason)
-    return None if plan is FAILED else plan, ""
+        plan, reason = guarded_repair(rule.patch, _plan_of, rule, call), ""
+    except Decline as declined:
+        plan, reason = None, str(declined)
+    if plan is FAILED or not (plan or reason):
+        return None, ""
+    expected = guarded(rule.patch, fallbacks.find, rule, fallbacks.error_at_stake(rule, call, plan))
+    if expected is None:
+        return plan, reason
+    return None, "" if expected is FAILED or not expected.reason else reason or expected.reason
 
 
 def _plan_of(rule: Rule, call: Call) -> Plan | None:
     plan = rule.decide(call)
-    if plan is None:
-        return None
-    if plan.replayed_casts:
-        plan = plan._replace(call=call.with_casts(plan.replayed_casts))
-    is_caught = rule.skip_if_caught and handlers.caller_handles_error(rule.patch, call.error or RuntimeError())
-    return None if is_caught else plan
+    return plan._replace(call=call.with_casts(plan.replayed_casts)) if plan and plan.replayed_casts else plan
 
 
 def _carry_out(plan: Plan, rule: Rule, rules: Rules, call: Call) -> Any:

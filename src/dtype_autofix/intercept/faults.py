@@ -84,12 +84,12 @@ def announce(patch: str, repair: Repair) -> None:
     _publish(Fault(patch, stack.users_site(), repair))
 
 
-def announce_later(patch: str, repair: Repair, call: Call, mended: Call) -> Callable[..., None]:
+def announce_later(patch: str, repair: Repair, call: Call, mended: Call) -> Callable[[], None]:
     """For a repair that shows only after its call has returned. The result announces it."""
     return functools.partial(_publish, build_fault(patch, repair, Plan(call=mended), call))
 
 
-def _publish(fault: Fault, *_: Any) -> None:
+def _publish(fault: Fault) -> None:
     if is_strict():
         refuse(fault)
     events.publish(fault)

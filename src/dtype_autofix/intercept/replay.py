@@ -1,6 +1,6 @@
 """Repeats a repair without having the call refused again, since a refusal costs far more than most repairs.
 
-This is the hot path of a repaired program, so it asks no rule and does not walk the whole stack.
+This is the hot path of a repaired program, so it asks no rule.
 """
 
 from __future__ import annotations
@@ -13,9 +13,10 @@ from torch import Tensor
 
 from dtype_autofix.context import autocast
 from dtype_autofix.core import events
-from dtype_autofix.intercept import faults
+from dtype_autofix.intercept import fallbacks, faults
 from dtype_autofix.intercept.calls import UNTOUCHED, Call, Function, Plan, Rule
 from dtype_autofix.intercept.guard import is_out_of_memory
+from dtype_autofix.source.handler_bodies import Raised
 from dtype_autofix.source.stack import Position
 
 _MOST_KEYS = 1024
@@ -33,6 +34,8 @@ class _Replay(NamedTuple):
     casts: list[tuple[int | str, Function]]
     finish: Function | None
     repairs: list[events.Fault]
+    rule: Rule
+    error: Raised | None
 
 
 class _NoKey(Exception):
@@ -42,7 +45,7 @@ class _NoKey(Exception):
 class Replays:
     """The repairs that one target has made, by all that a refusal can depend on, and then by the user's statement.
 
-    The notice and the test for a fallback were about that statement.
+    The notice was about that statement.
     """
 
     def __init__(self) -> None:
@@ -62,7 +65,8 @@ class Replays:
         if len(self.known) >= _MOST_KEYS:
             self.forget()
         casts = [(call.place_of(name), cast) for name, cast in plan.replayed_casts.items()]
-        replay = _Replay(casts, plan.finish, faults.build_faults(plan, rule, call))
+        error = fallbacks.error_at_stake(rule, call, plan)
+        replay = _Replay(casts, plan.finish, faults.build_faults(plan, rule, call), rule, error)
         self.known[key] = {Position.of_this_call(): replay, **self.known.get(key, {})}
         self._misses_in_a_row = 0
 
@@ -84,7 +88,8 @@ class Replays:
         """If a cast declines or fails, the call takes the long way, which knows what to do about that."""
         try:
             for position, replay in ({} if _is_watched() else self.known.get(_key(args, kwargs), {})).items():
-                if position.is_current():
+                # One line can be reached from ordinary code, and from a probe that expects its error.
+                if position.is_current() and not fallbacks.find(replay.rule, replay.error):
                     for place, cast in replay.casts:
                         holder: Any = kwargs if type(place) is str else args
                         holder[place] = cast(holder[place])

@@ -28,24 +28,24 @@ def on_refusal(
     decide: Decide,
     *,
     will_refuse: Callable[[Call], bool] | None = None,
-    skip_if_caught: bool = False,
+    is_an_operator: bool = True,
     is_last_resort: bool = False,
 ) -> AddRule:
     """The rule sees only calls that have raised. Nearly every rule is of this kind."""
-    rule = Rule(ON_REFUSAL, decide, every_call, will_refuse, skip_if_caught, is_last_resort)
+    rule = Rule(ON_REFUSAL, decide, every_call, will_refuse, is_an_operator, is_last_resort)
     return AddRule(rule, _rows(owner, table))
 
 
 def before(
-    owner: Any, table: Table | str, decide: Decide, *, when: Function = every_call, skip_if_caught: bool = False
+    owner: Any, table: Table | str, decide: Decide, *, when: Function = every_call, is_an_operator: bool = False
 ) -> AddRule:
     """For a fault that raises nothing. The rule may read metadata, and nothing that a mode or a tracer records."""
-    return AddRule(Rule(BEFORE, decide, when, skip_if_caught=skip_if_caught), _rows(owner, table))
+    return AddRule(Rule(BEFORE, decide, when, is_an_operator=is_an_operator), _rows(owner, table))
 
 
 def after(owner: Any, table: Table | str, decide: Decide, *, when: Function = every_call) -> AddRule:
     """For a result that is wrong without an error."""
-    return AddRule(Rule(AFTER, decide, when), _rows(owner, table))
+    return AddRule(Rule(AFTER, decide, when, is_an_operator=False), _rows(owner, table))
 
 
 def reserve(owner: Any, table: Table) -> AddRule:

@@ -42,7 +42,7 @@ class RuleSet:
 class Target(RuleSet):
     """A function that is written in Python. Its wrapper uses `needs_precheck`, `precheck` and `repair`."""
 
-    is_an_operator = False
+    is_a_builtin = False
     needs_precheck: Callable[[tuple[Any, ...], dict[str, Any]], bool] | None = None
     """The cheapest test that will do, or None. The fullest one at every call would add a tenth to a toy's step."""
 

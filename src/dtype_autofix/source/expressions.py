@@ -34,6 +34,11 @@ def node_in(statement: Statement) -> Any:
     return Source.executing(statement).node
 
 
+def last_name(node: Any) -> str:
+    """The last part of a dotted name, or "" for any other expression."""
+    return getattr(node, "attr", None) or getattr(node, "id", "")
+
+
 def lines_of(statement: Statement) -> list[str]:
     from executing import Source
 

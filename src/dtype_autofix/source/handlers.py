@@ -1,201 +1,129 @@
-"""Finds out whether the statement that made a refused call expects the error, and has a way of its own to go on."""
+"""Follows a refused call's error up the stack, to find out whether the program expects it.
+
+Serializers try `.numpy()` and fall back to raw bits, libraries probe for kernels, and tests assert errors. Those
+programs are correct, so their errors must stand. A handler that only logs, cleans up or raises again is no fallback.
+docs/usage.md has the rule.
+"""
 
 from __future__ import annotations
 
-import ast
-import dis
-import re
+import functools
 import sys
-from collections.abc import Iterator, Sequence
-from types import CodeType
+import traceback
 from typing import Any, NamedTuple
 
-from dtype_autofix.core import registry
-from dtype_autofix.source import expressions, stack
-from dtype_autofix.source.statements import Statement, calling_statement
+from dtype_autofix.core.callsites import site_at
+from dtype_autofix.source import handler_bodies, lookups, stack, statements, try_blocks
+from dtype_autofix.source.handler_bodies import Raised
+from dtype_autofix.source.statements import Statement
+from dtype_autofix.source.try_blocks import Handler
 
-_ASSERTING_MODULES = ("unittest.case", "_pytest.python_api", "_pytest.raises")
-_EXPECTING_CONTEXTS = re.compile(r"suppress|raises|assert_?raises\w*", re.IGNORECASE)
-_MEMORY = re.compile(r"out.?of.?memory|(?<![a-z])oom(?![a-z])|reduce_batch_size", re.IGNORECASE)
-_EXITS = ("exit", "quit", "_exit", "abort")
-_MAX_VERDICTS = 4096
-
-_verdicts: dict[tuple[CodeType, int, type], bool] = {}
+_EXPECTS = "expects this error"
+_EXPECTING_CLASSES = ("RaisesExc", "RaisesContext", "_AssertRaisesContext")
+_MOST_INSTRUCTIONS = 8192
 
 
-def caller_handles_error(patch: str, error: Exception) -> bool:
-    if registry.patches()[patch].is_asked_for():
-        return False
-    caller = calling_statement()
-    if (key := (caller.f_code, caller.f_lasti, type(error))) not in _verdicts:
-        if len(_verdicts) >= _MAX_VERDICTS:
-            _verdicts.clear()
-        _verdicts[key] = _expects(caller, error)
-    return _verdicts[key]
+class Expectation(NamedTuple):
+    reason: str
+    """For the note on the error. It is empty where a test matches the error's text, which includes its notes."""
+    is_of_a_test: bool = False
 
 
-def _expects(caller: Statement, error: Exception) -> bool:
-    if caller.module in _ASSERTING_MODULES and _is_called_by_an_assertion():
-        return True
-    if caller.f_code.co_name == "<lambda>":
-        return False
-    if (tree := expressions.tree_of(caller)) is None:
-        return _may_have_a_handler(caller.f_code, caller.f_lasti)
-    for block in reversed(_enclosing(tree, caller.f_lineno)):
-        if isinstance(block, ast.With):
-            if any(_context_takes(item.context_expr, caller, error) for item in block.items):
-                return True
+class _Instruction:
+    """What is known of one running instruction. It holds the code, so that no other code gets the same id."""
+
+    def __init__(self, statement: Statement) -> None:
+        self.code, self.is_thin = statement.f_code, statements.is_thin(statement)
+        self.is_torchs = statement.module.partition(".")[0] == "torch"
+        # A comprehension or a function of NumPy has no handler that was written with this call in mind.
+        self.handlers = [] if self.is_thin else try_blocks.handlers_around(statement)
+        self.contexts = [] if self.is_thin else try_blocks.context_variables(statement)
+
+
+_instructions: dict[tuple[int, int], _Instruction] = {}
+
+
+def find(raised: Raised, is_an_operator: bool) -> Expectation | None:
+    """Return the part of the program that expects the error of the call that is running, if there is one.
+
+    Any handler right around an operator's own statement is taken for a probe, even one that only logs.
+    """
+    is_own_statement, is_decided = is_an_operator, False
+    for frame in statements.running():
+        instruction = _instructions.get((id(frame.f_code), frame.f_lasti)) or _read(frame)
+        if instruction.contexts and _holds_an_assertion(frame, instruction.contexts):
+            return Expectation("", is_of_a_test=True)
+        if instruction.handlers and (is_own_statement or not instruction.is_torchs):
+            keeper, raised, is_decided = _follow(instruction, raised, is_own_statement, is_decided)
+            if keeper:
+                return _expectation_of(keeper)
+        is_own_statement = is_own_statement and instruction.is_thin
+    if _fallback_has_met_it_again():
+        return Expectation(f"a handler that {_EXPECTS} has run the same statement again.")
+    return None
+
+
+def _read(frame: Any) -> _Instruction:
+    if len(_instructions) >= _MOST_INSTRUCTIONS:
+        _instructions.clear()
+    return _instructions.setdefault((id(frame.f_code), frame.f_lasti), _Instruction(Statement.of(frame)))
+
+
+@functools.lru_cache(maxsize=1024)
+def _follow(
+    instruction: _Instruction, raised: Raised, is_own_statement: bool, is_decided: bool
+) -> tuple[Handler | None, Raised, bool]:
+    """Take the error through one frame. Return the handler that keeps it, what goes on, and whether it was caught."""
+    passed = None
+    for handler in instruction.handlers:
+        if handler.block is passed or not handler.takes(raised.classes):
             continue
-        handler = next((each for each in block.handlers if _takes(each.type, caller, error)), None)
-        if handler and _ways_out(handler.body, _Message(str(error).lower(), _wordings_in(handler))) != {"raise"}:
-            return True
-    return False
+        if handler.is_an_assertion:
+            return handler, raised, True
+        passed = handler.block  # Its other clauses do not see what this one raises.
+        # Every host has a handler for an exit, and none of them is a fallback.
+        if is_decided or ("SystemExit" in raised.classes and not handler.is_users):
+            continue
+        body = handler_bodies.read(handler, raised)
+        if body.passes_on:
+            raised = body.passes_on
+        elif is_own_statement or _is_a_fallback(handler, body):
+            return handler, raised, True
+        else:
+            is_decided = True
+    return None, raised, is_decided
 
 
-def a_test_wants_the_error() -> bool:
-    """Whether any of the user's running statements is under `pytest.raises` or the like."""
-    for statement in (Statement.of(frame) for frame in stack.frames() if stack.is_users(frame)):
-        tree = expressions.tree_of(statement)
-        blocks = [each for each in _enclosing(tree, statement.f_lineno) if isinstance(each, ast.With)] if tree else []
-        contexts = (getattr(item.context_expr, "func", item.context_expr) for block in blocks for item in block.items)
-        if any("raises" in ast.unparse(context).lower() for context in contexts):
-            return True
-    return _is_called_by_an_assertion()
-
-
-def _is_called_by_an_assertion() -> bool:
-    """As in assertRaises(RuntimeError, torch.mm, a, b)."""
-    names = (each.f_code.co_name.lower() for each in stack.frames() if stack.module_name(each) in _ASSERTING_MODULES)
-    return any("raises" in name for name in names)
-
-
-def _enclosing(node: ast.AST, line: int) -> list[Any]:
-    """The `try` and `with` statements of the innermost function whose bodies hold the line, outermost first."""
-    blocks: list[Any] = []
-    while inner := next((child for child in _statements(node) if _spans([child], line)), None):
-        if isinstance(inner, (ast.FunctionDef, ast.AsyncFunctionDef)) and _spans(inner.body, line):
-            blocks = []
-        elif isinstance(inner, (ast.Try, ast.With)) and _spans(inner.body, line):
-            blocks.append(inner)
-        node = inner
-    return blocks
-
-
-def _statements(node: ast.AST) -> Iterator[Any]:
-    for child in ast.iter_child_nodes(node):
-        if isinstance(child, ast.stmt):
-            yield child
-        elif not isinstance(child, ast.expr):  # Handlers and cases hold statements without being one.
-            yield from _statements(child)
-
-
-def _spans(statements: Sequence[Any], line: int) -> bool:
-    return statements[0].lineno <= line <= statements[-1].end_lineno
-
-
-def _context_takes(context: ast.expr, caller: Statement, error: Exception) -> bool:
-    if not (isinstance(context, ast.Call) and _EXPECTING_CONTEXTS.fullmatch(_last_name(context.func))):
+def _is_a_fallback(handler: Handler, body: handler_bodies.Body) -> bool:
+    if body.is_about_this_fault:
+        return True
+    if body.only_reports:
         return False
-    kinds = context.args if _last_name(context.func) == "suppress" else context.args[:1]
-    return not kinds or any(_takes(kind, caller, error) for kind in kinds)
+    return not handler.is_a_catch_all or (handler.is_users and not (body.logs or body.uses_the_error))
 
 
-def _takes(kind: ast.expr | None, caller: Statement, error: Exception) -> bool:
-    if isinstance(kind, ast.Tuple):
-        return any(_takes(each, caller, error) for each in kind.elts)
-    if kind is None or _MEMORY.search(ast.unparse(kind)):
-        return kind is None
-    try:
-        return isinstance(error, _value_of(kind, caller))
-    except (KeyError, TypeError):  # It is a local or a computed value, so it may be anything.
-        return True
+def _expectation_of(handler: Handler) -> Expectation:
+    reason = f"`{handler.text}` at {site_at(handler.statement.f_code.co_filename, handler.line)} {_EXPECTS}."
+    return Expectation("" if handler.may_match_text else reason, handler.is_an_assertion)
 
 
-def _value_of(name: ast.expr, caller: Statement) -> Any:
-    """Without running any of the program's code."""
-    if isinstance(name, ast.Attribute):
-        return vars(_value_of(name.value, caller))[name.attr]
-    identifier = getattr(name, "id", "")
-    if identifier in caller.f_code.co_varnames:  # A function's own variable is known only if it names a module.
-        return sys.modules[identifier]
-    return {**caller.f_builtins, **caller.f_globals}[identifier]
+def _holds_an_assertion(frame: Any, names: list[Any]) -> bool:
+    """Whether the statement is under `with expectation:`, and the test was given `pytest.raises` for that."""
+    variables = {**frame.f_globals, **(stack.variables_of(frame) if hasattr(frame, "f_back") else {})}
+    return any(type(lookups.value_of(name, variables)).__name__ in _EXPECTING_CLASSES for name in names)
 
 
-class _Message(NamedTuple):
-    text: str
-    wordings: str
-    """A regular expression for the handler's own ways of writing it."""
+def _fallback_has_met_it_again() -> bool:
+    """Whether the error that is being handled was kept, and came from this very statement.
 
-
-def _wordings_in(handler: ast.ExceptHandler) -> str:
-    wordings = rf"(str|repr)\({handler.name}\b|\b{handler.name}\.args\b|format_exc\("
-    for node in ast.walk(handler):
-        if isinstance(node, (ast.Assign, ast.NamedExpr)) and re.search(wordings, ast.unparse(node.value)):
-            target = node.targets[0] if isinstance(node, ast.Assign) else node.target
-            wordings += rf"|\b{re.escape(ast.unparse(target))}\b"
-    return wordings
-
-
-def _ways_out(statements: Sequence[ast.stmt], message: _Message) -> set[str]:
-    """How a handler can end for this error: by "raise", by a "jump" such as return, or by reaching its "end"."""
-    ways = set()
-    for statement in statements:
-        call = statement.value if isinstance(statement, ast.Expr) else None
-        if isinstance(statement, ast.Raise) or (isinstance(call, ast.Call) and _last_name(call.func) in _EXITS):
-            inner = {"raise"}
-        elif isinstance(statement, (ast.Return, ast.Continue, ast.Break)):
-            inner = {"jump"}
-        elif isinstance(statement, ast.If):
-            truth = _truth(statement.test, message)
-            branches = {True: [statement.body], False: [statement.orelse], None: [statement.body, statement.orelse]}
-            inner = set().union(*(_ways_out(branch, message) for branch in branches[truth]))
-        elif isinstance(statement, ast.With):
-            inner = _ways_out(statement.body, message)
-        else:  # A loop or a `try` may return from within.
-            inner = {"end", "jump"} if _may_return(statement) else {"end"}
-        ways |= inner - {"end"}
-        if "end" not in inner:
-            return ways
-    return ways | {"end"}
-
-
-def _may_return(statement: ast.stmt) -> bool:
-    is_a_definition = isinstance(statement, (ast.FunctionDef, ast.AsyncFunctionDef))
-    return isinstance(statement, ast.Return) or (not is_a_definition and any(map(_may_return, _statements(statement))))
-
-
-def _truth(test: ast.expr, message: _Message) -> bool | None:
-    """What a handler's test gives for this error, or None where that cannot be told."""
-    if isinstance(test, ast.UnaryOp) and isinstance(test.op, ast.Not):
-        inner = _truth(test.operand, message)
-        return None if inner is None else not inner
-    if isinstance(test, ast.BoolOp):
-        values, decisive = [_truth(each, message) for each in test.values], isinstance(test.op, ast.Or)
-        return decisive if decisive in values else None if None in values else not decisive
-    if isinstance(test, ast.Compare):
-        text = getattr(test.left, "value", None)
-        if not isinstance(test.ops[0], (ast.In, ast.NotIn)) or not isinstance(text, str):
-            return None
-        is_about_the_error = _MEMORY.search(text) or re.search(message.wordings, ast.unparse(test.comparators[0]))
-        return (text.lower() in message.text) == isinstance(test.ops[0], ast.In) if is_about_the_error else None
-    return False if _MEMORY.search(ast.unparse(test)) else None
-
-
-def _last_name(function: ast.expr) -> str:
-    return getattr(function, "attr", None) or getattr(function, "id", "")
-
-
-def _may_have_a_handler(code: CodeType, offset: int) -> bool:
-    """For code without source, such as that of `python -c`. Any `try` around the call counts."""
-    if any(map(_EXPECTING_CONTEXTS.fullmatch, code.co_names)):
-        return True
-    listing = dis.Bytecode(code)
-    steps = list(listing)
-    if not hasattr(listing, "exception_entries"):  # Before Python 3.11.
-        return any(step.opname == "SETUP_FINALLY" and step.offset < offset < step.argval for step in steps)
-    opening = {first.offset: (first.opname, second.opname) for first, second in zip(steps, steps[1:])}
-    while entry := next((each for each in listing.exception_entries if each.start <= offset < each.end), None):
-        first, second = opening.get(offset := entry.target, ("", ""))
-        if first == "PUSH_EXC_INFO" and second != "WITH_EXCEPT_START":
-            return True
+    `except TypeError: metric(x)` was written for another fault. Repairing its call would drop an argument unnoticed.
+    """
+    error = sys.exc_info()[1]
+    while error is not None:
+        if any(_EXPECTS in str(note) for note in getattr(error, "__notes__", ())):
+            caller = statements.calling_statement()
+            lines = traceback.walk_tb(error.__traceback__)
+            if any(frame.f_code is caller.f_code and line == caller.f_lineno for frame, line in lines):
+                return True
+        error = error.__context__
     return False

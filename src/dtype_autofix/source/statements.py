@@ -1,8 +1,11 @@
-"""Finds the statement that made a call, also while torch.compile is tracing it."""
+"""Finds the statement that made a call, and those that led to it, also while torch.compile is tracing it."""
 
 from __future__ import annotations
 
+import builtins
+import itertools
 import re
+from collections.abc import Iterator
 from types import CodeType
 from typing import Any, NamedTuple
 
@@ -19,17 +22,22 @@ class Statement(NamedTuple):
 
     f_code: CodeType
     f_globals: dict[str, Any]
-    f_builtins: dict[str, Any]
     f_lineno: int
     f_lasti: int
 
     @classmethod
     def of(cls, frame: Any) -> Statement:
-        return cls(frame.f_code, frame.f_globals, frame.f_builtins, frame.f_lineno, frame.f_lasti)
+        return cls(frame.f_code, frame.f_globals, frame.f_lineno, frame.f_lasti)
 
     @property
     def module(self) -> str:
         return stack.module_name(self)
+
+    @property
+    def global_variables(self) -> dict[str, Any]:
+        """With the builtins, and without the names that the function's own variables hide."""
+        own = {*self.f_code.co_varnames, *self.f_code.co_cellvars, *self.f_code.co_freevars}
+        return {name: value for name, value in {**vars(builtins), **self.f_globals}.items() if name not in own}
 
     @property
     def is_in_a_graph(self) -> bool:
@@ -37,14 +45,24 @@ class Statement(NamedTuple):
 
 
 def calling_statement() -> Statement:
-    frame = next((each for each in stack.frames() if not is_thin(each)), None) or stack.users_frame()
-    if stack.module_name(frame) != "torch._dynamo.utils" or not (outermost := dynamo.translator()):
-        return Statement.of(frame)
-    traced = outermost.output.current_tx
-    while is_thin(traced) and getattr(traced, "parent", None):
-        traced = traced.parent
-    instruction = traced.current_instruction.offset or 0
-    return Statement(traced.f_code, traced.f_globals, traced.f_builtins, traced.lineno, instruction)
+    return Statement.of(next((each for each in running() if not is_thin(each)), None) or stack.users_frame())
+
+
+def running() -> Iterator[Any]:
+    """The frames that have led to this call, innermost first. Those that dynamo is reading are Statements."""
+    if not (outermost := dynamo.translator()):
+        return stack.frames()
+    caller = next((each for each in stack.frames() if not is_thin(each)), None)
+    # Any other caller is a backend, which runs the graph after dynamo has read the program.
+    is_being_read = caller is not None and stack.module_name(caller) == "torch._dynamo.utils"
+    return itertools.chain(_traced(outermost.output.current_tx if is_being_read else None), stack.frames())
+
+
+def _traced(translator: Any) -> Iterator[Statement]:
+    while translator is not None:
+        offset = translator.current_instruction.offset or 0
+        yield Statement(translator.f_code, translator.f_globals, translator.lineno, offset)
+        translator = getattr(translator, "parent", None)
 
 
 def is_thin(frame: Any) -> bool:

@@ -20,6 +20,7 @@ from dtype_autofix.fix.watch.steps import Step
 from dtype_autofix.intercept.guard import DeliberateError
 from dtype_autofix.numerics import casting
 from dtype_autofix.source import handlers, layers, stack
+from dtype_autofix.source.handler_bodies import Raised
 
 _names: dict[Fault, set[str]] = {}
 """A repair counts once it is announced. That of a loss may wait for a backward which never comes."""
@@ -59,7 +60,7 @@ def on_announcement(fault: Fault) -> None:
 
 def _record_edits(name: str, repair: Repair, changed: list[Cast]) -> Any:
     """The result is the dtype that a plain cast of the operands would give them, if that is all that they need."""
-    if not changed or not wording.can_be_written(repair) or handlers.a_test_wants_the_error():
+    if not changed or not wording.can_be_written(repair) or _a_test_wants_the_error():
         return None
     for is_relative in False, True:
         if correction := refused_call.find(changed, is_relative):
@@ -71,6 +72,12 @@ def _record_edits(name: str, repair: Repair, changed: list[Cast]) -> Any:
     records.write("models", fault=name, classes=sorted({type(layer).__name__ for layer in running}))
     targets = set(map(_plain_target, changed))
     return targets.pop() if repair.is_a_mismatch and len(targets) == 1 else None
+
+
+def _a_test_wants_the_error() -> bool:
+    """A patch that was asked for by name repairs under `pytest.raises` too, but the test must not be edited."""
+    expected = handlers.find(Raised.of(RuntimeError, TypeError, ValueError), is_an_operator=False)
+    return expected is not None and expected.is_of_a_test
 
 
 def _plain_target(cast: Cast) -> Any:

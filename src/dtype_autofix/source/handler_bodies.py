@@ -1,0 +1,198 @@
+"""Reads what an `except` clause would do with one error: pass it on, only report it, or something of its own."""
+
+from __future__ import annotations
+
+import ast
+import inspect
+import re
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from dtype_autofix.source import lookups, try_blocks
+from dtype_autofix.source.expressions import last_name
+from dtype_autofix.source.try_blocks import Handler
+
+_MEMORY = re.compile(r"out.?of.?memory|(?<![a-z])oom(?![a-z])|reduce_batch_size", re.IGNORECASE)
+_LOGS = re.compile(
+    r"(^|[._])(print|log|logger|logging|warn|warning|warnings|traceback|echo|report|capture_exception|stderr|tqdm)([._]|$)",
+    re.IGNORECASE,
+)
+_FREES_MEMORY = re.compile(r"empty_?cache|gc\.collect|zero_grad|clean_?up|(free|clear|release)_\w*(memory|cache)")
+_CASTS = re.compile(r"\.(float|double|half|bfloat16|long)\(\)|\btorch\.(b?float|u?int)\d|dtype")
+_EXITS = ("exit", "quit", "_exit", "abort")
+_WAITS = ("sleep", "synchronize", "close")
+
+
+class Raised(NamedTuple):
+    """All that a handler can go by."""
+
+    classes: frozenset[str]
+    """The names of the error's class and its bases."""
+    message: str
+
+    @classmethod
+    def of(cls, *kinds: type, message: str = "") -> Raised:
+        return cls(frozenset(base.__name__ for kind in kinds for base in kind.__mro__), message.lower())
+
+
+class Body(NamedTuple):
+    passes_on: Raised | None
+    """What it raises, if it can end in no other way."""
+    is_about_this_fault: bool
+    """It recognizes the message, or changes a dtype."""
+    only_reports: bool
+    """It logs or frees memory, and then only goes on or retries."""
+    logs: bool
+    uses_the_error: bool
+
+
+def read(handler: Handler, raised: Raised) -> Body:
+    run = _Run(handler, raised.message)
+    ends = run.follow(handler.body)
+    if "end" in ends and _is_followed_by_its_fallback(handler.block):
+        ends = ends - {"end"} | run.follow(_statements_after(handler.block))
+    if ends == {"raise"}:
+        return Body(_raised_by(run.raises[-1], handler, raised), False, False, False, False)
+    logs = [each for each in run.statements if _calls(each, _LOGS)]
+    others = [each for each in run.statements if each not in logs]
+    frees_memory = run.asks_about_memory or any(_calls(each, _FREES_MEMORY) for each in others)
+    only_goes_on = all(run.only_goes_on(each) or (frees_memory and _retries(each, handler.block)) for each in others)
+    return Body(
+        passes_on=None,
+        is_about_this_fault=run.knows_the_message or any(_CASTS.search(ast.unparse(each)) for each in others),
+        only_reports=only_goes_on and (frees_memory or (bool(logs) and not _records_success(handler.block))),
+        logs=bool(logs),
+        uses_the_error=any(map(run.mentions_the_error, run.statements)),
+    )
+
+
+class _Run:
+    """Collects the simple statements that a handler can run for one message."""
+
+    def __init__(self, handler: Handler, message: str) -> None:
+        self.statements: list[ast.stmt] = []
+        self.raises: list[ast.stmt] = []
+        self.asks_about_memory = self.knows_the_message = False
+        self._message = message
+        self._error = rf"\b{handler.error_name or '$^'}\b|format_exc\(|exc_info\("
+        """A regular expression for the handler's ways of writing the error. It grows with each alias."""
+
+    def mentions_the_error(self, node: ast.AST) -> bool:
+        return bool(re.search(self._error, ast.unparse(node)))
+
+    def follow(self, statements: Sequence[ast.stmt]) -> set[str]:
+        """Return how these can end: by "raise", by a "jump" such as return, or by reaching their "end"."""
+        ends = set()
+        for statement in statements:
+            own = self._follow_one(statement)
+            ends |= own - {"end"}
+            if "end" not in own:
+                return ends
+        return ends | {"end"}
+
+    def _follow_one(self, statement: Any) -> set[str]:
+        if isinstance(statement, ast.Raise) or last_name(_call_in(statement)) in _EXITS:
+            self.raises.append(statement)
+            return {"raise"}
+        if isinstance(statement, ast.If):
+            truth = self._truth(statement.test)
+            branches = {True: [statement.body], False: [statement.orelse], None: [statement.body, statement.orelse]}
+            return set().union(*map(self.follow, branches[truth]))
+        if isinstance(statement, ast.With):
+            return self.follow(statement.body)
+        if isinstance(statement, (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Import, ast.ImportFrom)):
+            return {"end"}
+        if inner := list(try_blocks.statements_in(statement)):  # Any part of a loop or a `try` may run, or not.
+            returns = any(isinstance(each, ast.Return) for each in ast.walk(statement))
+            for each in inner:
+                self._follow_one(each)
+            return {"end", "jump"} if returns else {"end"}
+        if isinstance(statement, ast.Assign) and self._is_the_message(statement.value):
+            self._error += rf"|\b{re.escape(ast.unparse(statement.targets[0]))}\b"
+        self.statements.append(statement)
+        return {"jump"} if isinstance(statement, (ast.Return, ast.Continue, ast.Break)) else {"end"}
+
+    def _is_the_message(self, node: ast.expr) -> bool:
+        is_text = isinstance(node, ast.JoinedStr) or re.search(r"\b(str|repr|format_exc)\(|\.args\b", ast.unparse(node))
+        return bool(is_text) and self.mentions_the_error(node)
+
+    def _truth(self, test: ast.expr) -> bool | None:
+        """What a test gives for this error, or None where that cannot be told."""
+        if isinstance(test, ast.UnaryOp) and isinstance(test.op, ast.Not):
+            inner = self._truth(test.operand)
+            return None if inner is None else not inner
+        if isinstance(test, ast.BoolOp):
+            values, decisive = list(map(self._truth, test.values)), isinstance(test.op, ast.Or)
+            return decisive if decisive in values else None if None in values else not decisive
+        is_about_memory = bool(_MEMORY.search(ast.unparse(test)))
+        if not isinstance(test, ast.Compare):
+            self.asks_about_memory |= is_about_memory
+            return False if is_about_memory else None
+        text = getattr(test.left, "value", None)
+        if not isinstance(test.ops[0], (ast.In, ast.NotIn)) or not isinstance(text, str):
+            return None
+        if not is_about_memory and not self.mentions_the_error(test.comparators[0]):
+            return None
+        is_in_the_message = text.lower() in self._message
+        self.asks_about_memory |= is_about_memory
+        self.knows_the_message |= is_in_the_message
+        return is_in_the_message == isinstance(test.ops[0], ast.In)
+
+    def only_goes_on(self, statement: Any) -> bool:
+        """Whether the statement leaves the program nothing to go by but a count, or the error itself."""
+        if isinstance(statement, (ast.Pass, ast.Continue, ast.Break, ast.Delete)):
+            return True
+        if isinstance(statement, ast.Return):
+            return getattr(statement.value, "value", statement.value) is None
+        if isinstance(statement, ast.Expr):
+            is_tidying = _calls(statement, _FREES_MEMORY) or last_name(_call_in(statement)) in _WAITS
+            return is_tidying or self.mentions_the_error(statement)
+        if isinstance(statement, ast.AugAssign):
+            return isinstance(statement.value, ast.Constant)
+        return isinstance(statement, ast.Assign) and self._is_the_message(statement.value)
+
+
+def _call_in(statement: ast.stmt) -> Any:
+    """The function that a statement calls for its effect alone, or None."""
+    return getattr(statement.value, "func", None) if isinstance(statement, ast.Expr) else None
+
+
+def _calls(statement: ast.stmt, name: re.Pattern[str]) -> bool:
+    return (function := _call_in(statement)) is not None and bool(name.search(ast.unparse(function)))
+
+
+def _retries(statement: Any, block: Any) -> bool:
+    """Whether it makes a call of the `try` again, or halves a size or drops a tensor so that the next try fits."""
+    value = getattr(statement, "value", None)
+    if isinstance(statement, ast.Assign) and isinstance(value, ast.Constant):
+        return value.value is None or bool(_MEMORY.search(ast.unparse(statement)))
+    tried = {ast.unparse(node.func) for each in block.body for node in ast.walk(each) if isinstance(node, ast.Call)}
+    return any(
+        isinstance(node, ast.FloorDiv) or (isinstance(node, ast.Call) and ast.unparse(node.func) in tried)
+        for node in ast.walk(statement)
+    )
+
+
+def _records_success(block: Any) -> bool:
+    """As in `try: probe(); works = True`. There the program learns from the error, even if its handler only logs."""
+    values = (getattr(each, "value", None) for each in (*block.body, *block.orelse))
+    return any(isinstance(value, ast.Constant) and value.value is True for value in values)
+
+
+def _is_followed_by_its_fallback(block: Any) -> bool:
+    """After `try: return fast(x)`, the statements below the handler run only if the call has failed."""
+    return hasattr(block, "handlers") and isinstance([*block.body, *block.orelse][-1], ast.Return)
+
+
+def _statements_after(block: Any) -> list[ast.stmt]:
+    siblings = next(field for _, field in ast.iter_fields(block.parent) if type(field) is list and block in field)
+    return siblings[siblings.index(block) + 1 :]
+
+
+def _raised_by(statement: Any, handler: Handler, caught: Raised) -> Raised:
+    if not isinstance(statement, ast.Raise):
+        return Raised.of(SystemExit)
+    named = getattr(statement.exc, "func", statement.exc)
+    kind = lookups.value_of(named, handler.statement.global_variables)
+    # Anything but a class is most likely the error itself. A new error mostly quotes the old one's message.
+    return Raised.of(kind, message=caught.message) if inspect.isclass(kind) else caught
