@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import weakref
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import ModuleType
 from typing import Any
 
@@ -15,7 +15,8 @@ from dtype_autofix.authoring import PREFIX, Call, Change, DeliberateError, Plan,
 
 from . import PATCH, norms
 
-MAX_SKIPS_IN_A_ROW = 25
+_RECENT_STEPS, _FEWEST_SKIPS = 49, 10
+"""The run stops once most of its recent steps were skipped, and at least this many. So 25 in a row always do."""
 _OPTIMIZERS = {
     "deepspeed.runtime.zero.stage_1_and_2": "DeepSpeedZeroOptimizer",
     "deepspeed.runtime.zero.stage3": "DeepSpeedZeroOptimizer_Stage3",
@@ -26,8 +27,8 @@ _OPTIMIZERS = {
 class _Run:
     opted_out: bool = False
     steps: int = 0
-    last_skipped: int = 0
-    skips_in_a_row: int = 0
+    skipped: list[int] = field(default_factory=list)
+    """The numbers of the recent steps that were skipped."""
 
 
 _runs: weakref.WeakKeyDictionary[Any, _Run] = weakref.WeakKeyDictionary()
@@ -64,7 +65,7 @@ def _is_covered(optimizer: Any, *args: Any, **kwargs: Any) -> bool:
 def _begin_step(call: Call) -> Plan:
     optimizer = call.args[0]
     run = _runs[optimizer]
-    if run.steps and run.last_skipped == run.steps:
+    if run.steps in run.skipped:
         optimizer.overflow = False  # Outside float16 nothing else resets it.
     run.steps += 1
     norms.watch(True)
@@ -75,6 +76,11 @@ def _skip_zero_step(call: Call) -> Plan | None:
     optimizer = call.args[0]
     if not isinstance(call.error, norms.NonFiniteError):
         return None
+    if getattr(optimizer, "swap_optimizer", False):
+        raise DeliberateError(
+            f"{PREFIX} {PATCH.id}: the gradients are not finite. The step cannot be skipped, as they would stay in "
+            f"the files on NVMe. Fix by hand: {PATCH.advice.by_hand}"
+        )
     buffers, checks_for_itself = _gradient_buffers(optimizer), getattr(optimizer, "check_grad_overflow", False)
 
     def commit() -> None:
@@ -110,15 +116,15 @@ def _skip_bf16_step(call: Call) -> Plan | None:
 
 def _skip(optimizer: Any) -> Plan:
     run = _runs[optimizer]
-    run.skips_in_a_row = run.skips_in_a_row + 1 if run.last_skipped == run.steps - 1 else 1
-    run.last_skipped = run.steps
-    if run.skips_in_a_row >= MAX_SKIPS_IN_A_ROW:
+    recent = min(run.steps, _RECENT_STEPS)
+    run.skipped = [*(step for step in run.skipped if step > run.steps - recent), run.steps]
+    detail = f"step {run.steps} of this process, and {len(run.skipped)} of its last {recent}"
+    if len(run.skipped) >= _FEWEST_SKIPS and len(run.skipped) > recent / 2:
         raise DeliberateError(
-            f"{PREFIX} {PATCH.id}: the gradients were not finite in {run.skips_in_a_row} steps in a row. "
-            "Each was skipped, so the model is not training. Likely causes: a learning rate that is too high, "
+            f"{PREFIX} {PATCH.id}: the gradients were not finite in {len(run.skipped)} of the last {recent} steps. "
+            "Each was skipped, so the model is hardly training. Likely causes: a learning rate that is too high, "
             "weights that are already NaN or inf, batches whose labels are all padding, or a loss that divides by 0."
         )
-    detail = f"step {run.steps} of this process, {run.skips_in_a_row} in a row"
     repair = Repair("an optimizer step", "non-finite gradients", "skipped on every rank", detail=detail)
     # The engine reads the flag too, and then leaves the schedule where it is.
     return Plan([repair], commit=lambda: setattr(optimizer, "overflow", True))

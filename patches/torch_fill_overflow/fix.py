@@ -26,6 +26,11 @@ _FILLS = {
     "full": "size fill_value",
 }
 _CHOICES = {"where": "condition input other", "Tensor.where": "input condition other"}
+_HUGE = 1e9
+_SENTINEL = (
+    "the value is no power of ten and not beyond -1e9, so it may be a marker such as -99999, which the program would "
+    "never find again."
+)
 
 
 def changes(module: ModuleType) -> list[Change]:
@@ -61,6 +66,10 @@ def _saturate(call: Call, name: str, dtype: Any) -> Plan | None:
         raise Decline("the value is positive, so it may be a quantity and not a way to hide a score.")
     if value >= limits.min:
         return None
+    if value > -_HUGE and not math.log10(-value).is_integer():
+        raise Decline(
+            _SENTINEL, "choose a marker that the dtype holds, such as NaN, or torch.finfo(dtype).min to hide."
+        )
     # Not -inf, which makes NaN of a row that is all padding.
     by_hand = f"write torch.finfo({dtype}).min as the fill value."
     repair = Repair("a fill value below the range, now the minimum", "float", dtype, True, by_hand=by_hand)

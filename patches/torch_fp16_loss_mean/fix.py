@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import math
 from types import ModuleType
 from typing import Any
@@ -37,6 +38,8 @@ _OTHERS = """
     _C._nn.multi_margin_loss _C._nn.multilabel_margin_loss _C._nn.binary_cross_entropy binary_cross_entropy_with_logits
     kl_div poisson_nll_loss hinge_embedding_loss margin_ranking_loss cosine_embedding_loss triplet_margin_loss
 """
+_overflowed: collections.deque[tuple[Any, ...]] = collections.deque(maxlen=1024)
+"""The losses and shapes that were last repaired."""
 
 
 def changes(module: ModuleType) -> list[Change]:
@@ -63,6 +66,9 @@ def _redo(call: Call) -> Plan | None:
         return None
     if not operands.floats_of(call) or (terms := _terms(call)) < _FEWEST_TERMS:
         return None
+    kind = (call.function, call.get("input").shape, call.get("reduction"))
+    if not values.can_be_read(loss):  # A CUDA graph is being captured, and has to do what its warm-up did.
+        return Plan([_REPAIR], call=_in_float32(call)) if kind in _overflowed else None
     with torch.no_grad(), values.unobserved():
         # CUDA divides in float32, so its value is right. But it keeps the divisor in float16 for backward.
         measures = values.read(torch.stack([loss.float(), _divisor_in_backward(call, terms).half().float()]))
@@ -76,6 +82,7 @@ def _redo(call: Call) -> Plan | None:
     # A loss that is NaN in float32 too has another cause. One that rounds to 0 in float16 was right.
     if not math.isfinite(right) or (value == 0 and abs(right) <= casting.LARGEST_THAT_IS_ZERO_IN_FLOAT16):
         return None
+    _overflowed.append(kind)
     return Plan([_REPAIR], call=_in_float32(call))
 
 

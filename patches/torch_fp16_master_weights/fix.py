@@ -7,7 +7,18 @@ from types import ModuleType
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
-from dtype_autofix.authoring import Call, Change, Decline, Plan, epsilon, loaded_moments, master_weights, optimizers
+from dtype_autofix.authoring import (
+    PREFIX,
+    Call,
+    Change,
+    Decline,
+    DeliberateError,
+    Plan,
+    epsilon,
+    master_weights,
+    optimizers,
+    resumes,
+)
 
 from . import PATCH
 
@@ -15,7 +26,7 @@ _reasons_for_refusal = WeakIdKeyDictionary()
 
 
 def changes(module: ModuleType) -> list[Change]:
-    return [optimizers.before_stock_update(_make_weights_float32, when=epsilon.is_at_risk), *loaded_moments.changes()]
+    return [optimizers.before_stock_update(_make_weights_float32, when=epsilon.is_at_risk), *resumes.changes()]
 
 
 def _make_weights_float32(call: Call) -> Plan | None:
@@ -23,8 +34,11 @@ def _make_weights_float32(call: Call) -> Plan | None:
     # Someone who has named this patch wants float32 weights from the first step, whatever the gradients are.
     is_named = PATCH.is_asked_for()
     if optimizer not in _reasons_for_refusal and (is_named or epsilon.would_be_ruined(call)):
+        weights = master_weights.trainable(optimizer, [torch.float16])
+        if resumes.has_rounded(optimizer, weights):  # torch has no error that could stand, and would ruin them.
+            raise DeliberateError(f"{PREFIX} {PATCH.id}: {resumes.refusal()}")
         try:
-            return master_weights.plan(optimizer, master_weights.trainable(optimizer, [torch.float16]))
+            return master_weights.plan(optimizer, weights)
         except Decline as reason:
             _reasons_for_refusal[optimizer] = str(reason)
     if optimizer in _reasons_for_refusal:

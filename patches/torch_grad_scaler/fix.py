@@ -9,14 +9,14 @@ from typing import Any
 
 import torch
 
-from dtype_autofix.authoring import Call, Change, Plan, casting, loaded_moments, master_weights, on_refusal
+from dtype_autofix.authoring import Call, Change, Plan, casting, master_weights, on_refusal, resumes
 
 
 def changes(module: ModuleType) -> list[Change]:
     scaler = getattr(torch.amp, "GradScaler", torch.cuda.amp.GradScaler)
     # For a fused optimizer, `step` skips `unscale_` and runs the same kernel through the second of these.
     table = dict.fromkeys(["unscale_", "_check_inf_per_device"], "")
-    return [on_refusal(scaler, table, _make_weights_float32, is_an_operator=False), *loaded_moments.changes()]
+    return [on_refusal(scaler, table, _make_weights_float32, is_an_operator=False), *resumes.changes()]
 
 
 def _make_weights_float32(call: Call) -> Plan | None:
@@ -29,6 +29,9 @@ def _make_weights_float32(call: Call) -> Plan | None:
     weights = list(filter(is_refused, master_weights.trainable(optimizer, casting.HALVES)))
     if not weights:
         return None
+    # Only a loaded scaler starts with steps behind it, and it cannot have taken them on these weights as they are.
+    if getattr(scaler, "_init_growth_tracker", 0):
+        raise resumes.refusal()
     has_unscaled = not is_early and call.function.__name__ == "unscale_"
     unscaled = _unscaled_before_the_refusal(optimizer) if has_unscaled else []
     while hasattr(optimizer, "optimizer"):  # accelerate and Lightning hand over a wrapper.

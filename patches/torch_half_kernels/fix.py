@@ -24,6 +24,7 @@ from dtype_autofix.authoring import (
     spellings,
     tensors_in,
     tracers,
+    view_copies,
 )
 
 from . import constructors, sparse, tables
@@ -97,7 +98,11 @@ def _widen(call: Call) -> Plan | None:
     if not (half := _half_of(call)):
         return None
     repair = Repair(_subject(call), half, torch.float32, is_a_mismatch=False)
-    return Plan([repair], replayed_casts=operands.casts(call, torch.float32))
+    casts = operands.casts(call, torch.float32)
+    if call.function.__name__ != "view_as_complex":
+        return Plan([repair], replayed_casts=casts)
+    view_copies.require_unnoticed(operands.first_of(call), is_an_array=False)
+    return Plan([repair], call=call.with_casts(casts))  # No replay: a helper's next caller may write to the result.
 
 
 def _widen_and_cast_back(call: Call) -> Plan | None:

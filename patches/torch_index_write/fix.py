@@ -3,10 +3,23 @@
 from __future__ import annotations
 
 from types import ModuleType
+from typing import Any
 
 import torch
 
-from dtype_autofix.authoring import Call, Change, Decline, Plan, Repair, casting, on_refusal, risks, signals, spellings
+from dtype_autofix.authoring import (
+    Call,
+    Change,
+    Decline,
+    Function,
+    Plan,
+    Repair,
+    casting,
+    narrowing,
+    on_refusal,
+    spellings,
+    totals,
+)
 
 # The destination comes first and the source last.
 _WRITES = {
@@ -44,9 +57,7 @@ def _cast_source(call: Call) -> Plan | None:
     if destination.dtype not in casting.FLOATS:
         return None
     repair = casting.repair_of("the source of an indexed write", source.dtype, destination.dtype)
-    signals.require_kept(call, call.names[-1:], destination.dtype)
-    risk = risks.of_a_total(destination.dtype) if _adds(call) else ""
-    return Plan([repair.at_the_risk(risk)], replayed_casts={call.names[-1]: casting.to(destination.dtype)})
+    return _plan(repair, call, narrowing.to(destination.dtype, call), is_too_narrow=repair.lossy)
 
 
 def _widen_integers(call: Call, source: torch.dtype, destination: torch.dtype) -> Plan | None:
@@ -56,9 +67,29 @@ def _widen_integers(call: Call, source: torch.dtype, destination: torch.dtype) -
         given, held = torch.iinfo(source), torch.iinfo(destination)
         if given.min < held.min or given.max > held.max:
             raise Decline("the destination cannot hold every integer that the source can, and the others would wrap.")
-    risk = risks.of_a_total(destination) if _adds(call) else ""
-    repair = Repair("the source of an indexed write", source, destination).at_the_risk(risk)
-    return Plan([repair], replayed_casts={call.names[-1]: lambda tensor: tensor.to(destination)})
+    repair = Repair("the source of an indexed write", source, destination)
+    return _plan(repair, call, lambda tensor: tensor.to(destination), is_too_narrow=destination is not torch.int64)
+
+
+def _plan(repair: Repair, call: Call, cast: Function, is_too_narrow: bool) -> Plan:
+    """`is_too_narrow` is about the destination as a total. A plain write only has to hold each value."""
+    casts = {call.names[-1]: cast}
+    if is_too_narrow and _adds(call):
+        return totals.plan(repair, call, casts, _free_dims(call))
+    return Plan([repair], replayed_casts=casts)
+
+
+def _free_dims(call: Call) -> dict[int, list[Any]]:
+    """The destination's dimensions that the index does not choose along, with the operands that have them too."""
+    count, source = call.get("input").dim(), call.names[-1]
+    if "indices" in call.names:
+        is_a_mask = [each is not None and each.dtype in (torch.bool, torch.uint8) for each in call.get("indices")]
+        indexed = sum(each.dim() if masks else 1 for each, masks in zip(call.get("indices"), is_a_mask))
+        return {dim: [source] for dim in range(indexed - count, 0)}
+    if type(call.get("dim")) is not int or not count:
+        return {}
+    sliced = [source, "index"] if "scatter" in call.function.__name__ else [source]
+    return {dim: sliced for dim in range(-count, 0) if (dim - call.get("dim")) % count}
 
 
 def _adds(call: Call) -> bool:

@@ -6,7 +6,6 @@ PATCH = Patch(
     tested={"torch": "2.16.0"},
     targets=("torch",),
     fails_with="boolean|Bool",
-    split_from="torch_mask_arithmetic",
     advice=Advice(
         __name__,
         errors=(

@@ -9,7 +9,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dtype_autofix.authoring import Call, Change, Plan, Repair, casting, on_refusal, shards, spellings
+from dtype_autofix.authoring import (
+    Call,
+    Change,
+    Plan,
+    Repair,
+    casting,
+    dtype_name,
+    information,
+    on_refusal,
+    shards,
+    spellings,
+    values,
+)
 
 _MEANS, _SPREADS = "mean nanmean", "std var std_mean var_mean"
 _BITS_THAT_FLOAT64_DROPS = 2**11
@@ -32,6 +44,8 @@ def _compute_in_floats(call: Call) -> Plan | None:
         return None
     tensor, name = call.get("input"), call.function.__name__
     dtype = torch.float64 if torch.get_default_dtype() is torch.float64 else torch.float32
+    if "mean" in name and tensor.dtype in casting.IDS and torch.iinfo(tensor.dtype).max > casting.LAST_WHOLE_FLOAT32:
+        tensor, dtype = _with_room_for_the_mean(tensor, dtype)
     repair = Repair(f"the operand of {name}", tensor.dtype, dtype, cast="{}.float()", is_a_mismatch=False)
     if dtype is torch.float64 or casting.rounds_integers(tensor, dtype):
         is_rounded = dtype is torch.float32 and "_" not in name  # The others return two tensors.
@@ -44,6 +58,20 @@ def _compute_in_floats(call: Call) -> Plan | None:
         if casting.rounds_integers(tensor, torch.float64):
             repair = repair._replace(cast="", by_hand=_SUBTRACT_FIRST)
     return Plan([repair], call=call.replace(input=widened), finish=functools.partial(_finish, dtype, mean))
+
+
+def _with_room_for_the_mean(tensor: Tensor, dtype: torch.dtype) -> tuple[Tensor, torch.dtype]:
+    """The mean of Unix times has to be float64, or subtracting it leaves nothing. One beyond float64 is declined."""
+    if shards.is_sharded(tensor):  # No rank can see every value.
+        return tensor, torch.float64
+    if not tensor.numel():
+        return tensor, dtype
+    largest = information.largest_magnitude(tensor.long())
+    if values.read(largest > casting.LAST_WHOLE_FLOAT32) and not tensor.is_mps:  # A graph cannot choose its dtype.
+        dtype = torch.float64
+    reason = f"the integers are too large for their mean to be exact in {dtype_name(dtype)}."
+    by_hand = "take the mean of (x - x.min()).double(), and keep x.min() apart."
+    return values.require(largest <= int(2 / torch.finfo(dtype).eps), tensor, reason, by_hand), dtype
 
 
 def _dimensions(call: Call) -> Any:

@@ -16,26 +16,17 @@ from dtype_autofix.authoring import (
     dynamo,
     has_release,
     layers,
+    narrowing,
     on_refusal,
     shards,
-    signals,
 )
 
-from . import multihead, recurrent
+from . import experts, multihead, norms, recurrent
 
 _INPUTS = ("input", "input1", "input2", "per_sample_weights")
 _PRODUCTS = {
     **dict.fromkeys(["nn.functional.linear", "conv1d", "conv2d", "conv3d"], "input weight bias"),
     **dict.fromkeys(["conv_transpose1d", "conv_transpose2d", "conv_transpose3d"], "input weight bias"),
-}
-_BATCH_NORMS = dict.fromkeys(["batch_norm", "native_batch_norm"], "input weight bias running_mean running_var training")
-_NORMS = {
-    **dict.fromkeys(["layer_norm", "native_layer_norm"], "input normalized_shape weight bias"),
-    **_BATCH_NORMS,
-    "instance_norm": "input weight bias running_mean running_var",
-    "group_norm": "input num_groups weight bias",
-    "native_group_norm": "input weight bias",
-    "rms_norm": "input normalized_shape weight",
 }
 _OTHERS = {
     **dict.fromkeys(["prelu", "Tensor.prelu"], "input weight"),
@@ -48,11 +39,14 @@ _OTHERS = {
 
 def changes(module: ModuleType) -> list[Change]:
     return [
-        on_refusal(torch, _PRODUCTS, _cast_inputs, will_refuse=_product_will_refuse),
-        on_refusal(torch, _NORMS, _cast_input_of_norm, will_refuse=_norm_will_refuse),
-        before(torch, _BATCH_NORMS, _cast_ahead_of_the_statistics, when=_may_spoil_statistics, is_an_operator=True),
+        on_refusal(torch, _PRODUCTS, _cast_input_of_a_product, will_refuse=_product_will_refuse),
+        on_refusal(torch, norms.TABLE, _cast_input_of_norm, will_refuse=_norm_will_refuse),
+        before(
+            torch, norms.BATCH_NORMS, _cast_ahead_of_the_statistics, when=_may_spoil_statistics, is_an_operator=True
+        ),
         on_refusal(torch, _OTHERS, _cast_inputs),
         on_refusal(torch, {"addmm": "bias input weight"}, _cast_input_of_conv1d, will_refuse=_product_will_refuse),
+        *experts.changes(),
         *multihead.changes(),
         *recurrent.changes(),
     ]
@@ -74,9 +68,21 @@ def _cast_inputs(call: Call, names: tuple[str, ...] = (*_INPUTS, "bias")) -> Pla
     repairs = [casting.repair_of(subject, dtype, weight.dtype) for subject, dtype in subjects.items()]
     if not odd:
         return None
-    signals.require_kept(call, odd, weight.dtype)
-    cast = casting.to(weight.dtype)
-    return Plan(repairs, replayed_casts=dict.fromkeys(odd, shards.outside(cast) if call.tracer == "shards" else cast))
+    norm = norms.scaling_of(call)
+    casts = {name: narrowing.to(weight.dtype, call, norm if name == "input" else None) for name in odd}
+    if call.tracer == "shards":
+        casts = {name: shards.outside(cast) for name, cast in casts.items()}
+    if norm and norm.running_variance is not None:  # A replay may be for another layer, with other statistics.
+        return Plan(repairs, call=call.with_casts(casts))
+    return Plan(repairs, replayed_casts=casts)
+
+
+def _cast_input_of_a_product(call: Call) -> Plan | None:
+    input, weight = call.get("input"), call.get("weight")
+    if casting.is_float(input) and casting.is_complex(weight):
+        repair = casting.repair_of("a layer's input", input.dtype, weight.dtype)
+        return None if repair.lossy else Plan([repair], call=call.replace(input=input.to(weight.dtype)))
+    return _cast_inputs(call)
 
 
 def _product_will_refuse(call: Call) -> bool:
@@ -101,8 +107,9 @@ def _norm_will_refuse(call: Call) -> bool:
         return False
     if name == "instance_norm" and call.get("weight") is None and has_release("torch", ">=2.10"):
         return False  # Later releases cast the running statistics.
-    if name in _BATCH_NORMS and not input.is_cpu:
-        return _is_beyond_cudas_batch_norm(input, *map(call.get, ("weight", "bias", "running_mean")))
+    if name in norms.BATCH_NORMS and not input.is_cpu:
+        moved = call.get("running_mean") if call.get("training") else None  # In evaluation they are converted.
+        return _is_beyond_cudas_batch_norm(input, call.get("weight"), call.get("bias"), moved)
     return input.is_cpu or casting.is_sure_to_be_refused(input, weight)  # The CPU's autocast leaves norms alone.
 
 

@@ -8,7 +8,7 @@ import math
 import torch
 from torch import Tensor
 
-from dtype_autofix.authoring import Call, Change, Plan, attention, casting, layers, on_refusal, signals
+from dtype_autofix.authoring import Call, Change, Plan, attention, casting, layers, narrowing, on_refusal
 
 
 def changes() -> list[Change]:
@@ -43,7 +43,6 @@ def _cast_source(call: Call) -> Plan | None:
     values = source.values() if type(source) is Tensor and source.is_nested else source
     if not (casting.is_float(values) and casting.is_float(weight)) or source.dtype is weight.dtype:
         return None
-    signals.require_kept(call.replace(src=values), ["src"], weight.dtype)
-    cast = casting.to(weight.dtype)(values)
+    cast = narrowing.to(weight.dtype, call)(values)
     repair = casting.repair_of("a layer's input", source.dtype, weight.dtype)
     return Plan([repair], call=call.replace(src=cast if values is source else source.to(weight.dtype)))

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dtype_autofix.authoring import Call, Change, Plan, before, casting, on_refusal, operands, signals, tensors_in
+from dtype_autofix.authoring import Call, Change, Plan, before, casting, narrowing, on_refusal, operands, tensors_in
 
 _RECURRENT = {kind + suffix: "" for kind in ("lstm", "gru", "rnn_tanh", "rnn_relu") for suffix in ("", "_cell")}
 
@@ -26,8 +26,7 @@ def _pass_the_check(call: Call) -> Plan | None:
     input, weight = call.get("input"), call.get("self")._flat_weights[0]
     if not (casting.is_float(input) and casting.is_float(weight)) or input.dtype is weight.dtype:
         return None
-    signals.require_kept(call, ["input"], weight.dtype)
-    return Plan(call=call.replace(input=casting.to(weight.dtype)(input)))
+    return Plan(call=call.replace(input=narrowing.to(weight.dtype, call)(input)))
 
 
 def _place_of_the_weights(args: tuple[Any, ...]) -> int:
@@ -43,9 +42,7 @@ def _cast_input_and_state(call: Call) -> Plan | None:
     for subject, value in ("a layer's input", call.args[0]), ("a layer's state", call.args[place - 1]):
         found = {each.dtype for each in tensors_in(value) if each.is_floating_point()} - {dtype}
         repairs += [casting.repair_of(subject, each, dtype) for each in found]
-    casts = operands.casts(call, dtype, range(place))
-    signals.require_kept(call, casts, dtype)
-    return Plan(repairs, replayed_casts=casts) if repairs else None
+    return Plan(repairs, replayed_casts=operands.casts(call, dtype, range(place))) if repairs else None
 
 
 def _is_mixed_on_the_cpu(*args: Any, **kwargs: Any) -> bool:

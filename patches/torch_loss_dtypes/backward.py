@@ -117,6 +117,8 @@ def _checked_target(call: Call) -> torch.Tensor:
         return target
     with contextlib.nullcontext() if call.tracer in ("graph", "jit") else values.unobserved():
         checked = targets.checked(call)
+        if checked is None and call.tracer != "graph" and casting.rounds_integers(target, call.result.dtype):
+            targets.as_quantities(call, target, torch.promote_types(call.result.dtype, torch.float32))
     return target if checked is None else checked
 
 

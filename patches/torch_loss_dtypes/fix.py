@@ -7,7 +7,7 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from dtype_autofix.authoring import Call, Change, Plan, Repair, casting, dynamo, on_refusal, risks, shards, signals
+from dtype_autofix.authoring import Call, Change, Plan, Repair, casting, dynamo, ids, narrowing, on_refusal, shards
 
 from . import backward, targets
 
@@ -67,9 +67,8 @@ def _mend_floats(call: Call) -> Plan | None:
     targets.require_the_right_order(call)
     dtype = _real_dtype(call)
     odd = {name: operand for name, operand in operands.items() if operand.dtype is not dtype}
-    signals.require_kept(call, odd, dtype)
     repairs = [casting.repair_of(f"a loss's {name}", operand.dtype, dtype) for name, operand in odd.items()]
-    return Plan(repairs, replayed_casts=dict.fromkeys(odd, casting.to(dtype)))
+    return Plan(repairs, replayed_casts=dict.fromkeys(odd, narrowing.to(dtype, call)))
 
 
 def _mend_integers(call: Call) -> Plan | None:
@@ -85,10 +84,11 @@ def _mend_integers(call: Call) -> Plan | None:
             dtype, value = _real_dtype(call), targets.checked(call) if name == "target" else None
         if operand.dtype is not dtype:
             targets.require_the_right_order(call)
+            ids.require_room(operand.dtype, targets.number_of_classes(call) if dtype is torch.int64 else None)
             lossy = value is None and casting.rounds_integers(operand, dtype)
-            risk = risks.of_ids(operand.dtype, targets.number_of_classes(call)) if dtype is torch.int64 else ""
-            repairs.append(Repair(f"a loss's {name}", operand.dtype, dtype, lossy).at_the_risk(risk))
-            mended[name] = (operand if value is None else value).to(dtype)
+            repairs.append(Repair(f"a loss's {name}", operand.dtype, dtype, lossy))
+            value = operand if value is None else value
+            mended[name] = targets.as_quantities(call, value, dtype) if lossy else value.to(dtype)
     return Plan(repairs, call=call.replace(**mended)) if mended else None
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from dtype_autofix.authoring import Call, Decline, casting, values
+from dtype_autofix.authoring import Call, Decline, casting, narrowing, values
 
 _TAKE_CLASS_IDS = ("cross_entropy_loss", "nll_loss_nd", "multi_margin_loss")
 _REGRESSIONS = ("mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss")
@@ -72,6 +72,12 @@ def checked(call: Call) -> Tensor | None:
             raise Decline(_NOT_A_DISTRIBUTION)
         return _one_hot(call, [1, -1], _NOT_A_DISTRIBUTION)
     return None
+
+
+def as_quantities(call: Call, integers: Tensor, dtype: torch.dtype) -> Tensor:
+    """Cast integers that the dtype may round. Those that would merge, such as Unix times, are declined."""
+    can_be_tested = casting.is_plain(integers) and not integers.is_mps  # MPS has no float64.
+    return narrowing.to(dtype, call)(integers.double()) if can_be_tested else integers.to(dtype)
 
 
 def _one_hot(call: Call, class_dimensions: list[int], otherwise: str) -> Tensor:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from types import ModuleType
 
 import torch
@@ -11,6 +12,7 @@ from dtype_autofix.authoring import (
     Change,
     Decline,
     Plan,
+    Repair,
     casting,
     layers,
     on_refusal,
@@ -18,8 +20,10 @@ from dtype_autofix.authoring import (
     promotion,
     spellings,
     stack,
+    tensors_in,
 )
 
+_SUBJECT = "an operand of a matrix product"
 # Every backend leaves these to torch's own kernels, which want one dtype.
 _WANT_ONE_DTYPE = "matmul __matmul__ linalg.matmul mm bmm addmm baddbmm"
 # A compiler may write kernels of its own for these, and for a matmul with a vector. A DTensor never does.
@@ -45,10 +49,26 @@ def changes(module: ModuleType) -> list[Change]:
 def _promote(call: Call) -> Plan | None:
     if layers.is_conv1d(call) or layers.adds_an_attention_mask(call):
         return None
-    plan = promotion.plan("an operand of a matrix product", call)
+    plan = _promote_to_complex(call) or promotion.plan(_SUBJECT, call)
     if plan and stack.module_name(stack.nearest_outside()).partition(".")[0] in _QUANTIZERS:
         raise Decline("a quantized weight would be widened. Cast the layer's input to the dtype that it computes in.")
     return plan
+
+
+def _promote_to_complex(call: Call) -> Plan | None:
+    """A real operand becomes complex, as it does for `*`. The cast passes it the real part of its gradient."""
+    tensors = list(tensors_in(list(operands.by_place(call).values())))
+    if not any(map(casting.is_complex, tensors)) or not all(
+        casting.is_float(x) or casting.is_complex(x) for x in tensors
+    ):
+        return None
+    dtype = functools.reduce(torch.promote_types, (each.dtype for each in tensors))
+    destination = operands.first_of(call) if operands.is_in_place(call) else call.kwargs.get("out")
+    if destination is not None and destination.dtype is not dtype:
+        raise Decline("the product is complex, and its destination cannot hold it.", f"make the destination {dtype}.")
+    repairs = [Repair(_SUBJECT, each, dtype) for each in dict.fromkeys(x.dtype for x in tensors) if each is not dtype]
+    widen = functools.partial(operands.cast_each, lambda tensor: tensor.to(dtype))
+    return Plan(repairs, replayed_casts=dict.fromkeys(operands.by_place(call), widen)) if repairs else None
 
 
 def _will_refuse(call: Call) -> bool:

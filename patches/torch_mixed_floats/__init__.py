@@ -21,5 +21,11 @@ PATCH = Patch(
         by_hand="cast the narrower operand up with .float() or .double(). Keep a moving average in the wider dtype.",
         left_alone="float16 with bfloat16 has no wider one, and an average in a narrower dtype would not move.",
         keywords="lerp grid sample solve allclose ema average",
+        fixes={
+            r"lerp_ .{0,400}? expected dtype (?: c10:: )? (?: Half | BFloat16 )": (
+                "keep the average in float32 from where it is made. For one large step, write "
+                "w.copy_(w.float().lerp(z, weight))."
+            ),
+        },
     ),
 )

@@ -8,9 +8,25 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dtype_autofix.authoring import Call, Change, Decline, Plan, casting, on_refusal, operands, promotion, spellings
+from dtype_autofix.authoring import (
+    Call,
+    Change,
+    Decline,
+    Plan,
+    Repair,
+    casting,
+    has_release,
+    on_refusal,
+    operands,
+    promotion,
+    spellings,
+)
 
-_WOULD_NOT_MOVE = "an average in the narrower dtype would round small updates away. Keep the average in float32."
+_WOULD_NOT_MOVE = (
+    "an average in the narrower dtype would round small updates away.",
+    "keep the average in float32 from where it is made. For one large step, write w.copy_(w.float().lerp(z, weight)). "
+    "In place, on w.float(), lerp would change only a copy.",
+)
 # Those that are neither layers, products nor indexed writes.
 _OPERATORS = """
     grid_sampler grid_sampler_2d grid_sampler_3d cdist quantile nanquantile histogram histogramdd
@@ -20,6 +36,7 @@ _OPERATORS = """
     linalg.tensorsolve linalg.householder_product linalg.pinv linalg.matrix_rank
 """
 _LERPS_OF_LISTS = dict.fromkeys(["_foreach_lerp", "_foreach_lerp_"], "self tensors1 weight")
+_GROUPING = {"optim.swa_utils._group_tensors_by_device_and_dtype": ""}
 
 
 def changes(module: ModuleType) -> list[Change]:
@@ -28,6 +45,7 @@ def changes(module: ModuleType) -> list[Change]:
         on_refusal(torch, spellings(torch, "lerp"), _promote_lerp, will_refuse=_lerp_will_refuse),
         on_refusal(torch, {"linalg.lstsq": "input b rcond"}, _promote_least_squares),
         on_refusal(torch, _LERPS_OF_LISTS, _promote_each_lerp, will_refuse=_a_lerp_will_refuse),
+        on_refusal(torch, _GROUPING if has_release("torch", ">=2.1") else {}, _widen_averaged_weights),
     ]
 
 
@@ -49,15 +67,29 @@ def _promote_least_squares(call: Call) -> Plan | None:
 
 
 def _promote_lerp(call: Call) -> Plan | None:
-    try:
-        plan = promotion.plan("an operand of lerp", call)
-    except Decline:
-        if not operands.is_in_place(call) or operands.first_of(call).dtype not in casting.HALVES:
-            raise
-        raise Decline(_WOULD_NOT_MOVE) from None
-    if plan and plan.repairs[0].lossy:
-        raise Decline(_WOULD_NOT_MOVE)
-    return plan
+    floats = operands.floats_of(call)
+    if floats and operands.is_in_place(call) and casting.is_float(average := operands.first_of(call)):
+        _require_room_for(average, floats)
+    return promotion.plan("an operand of lerp", call)
+
+
+def _require_room_for(average: Tensor, others: list[Tensor]) -> None:
+    if any(casting.loses_precision(each.dtype, average.dtype) for each in others):
+        raise Decline(*_WOULD_NOT_MOVE)
+
+
+def _widen_averaged_weights(call: Call) -> Plan | None:
+    """AveragedModel groups its tensors and the model's by dtype. Only on the CPU does that let a mix through."""
+    averages, weights = call.args[0]
+    pairs = [pair for pair in zip(averages, weights) if pair[0].dtype is not pair[1].dtype]
+    if not pairs or not all(casting.is_float(each) for pair in pairs for each in pair):
+        return None
+    for average, weight in pairs:
+        _require_room_for(average, [weight])
+    by_hand = "pass update_parameters a copy of the model in the average's dtype, such as copy.deepcopy(model).float()."
+    repair = Repair("the weights that are averaged", pairs[0][1].dtype, pairs[0][0].dtype, by_hand=by_hand)
+    widened = [weight.to(average.dtype) for average, weight in zip(averages, weights)]
+    return Plan([repair], call=call.replace({0: [averages, widened]}))
 
 
 def _lerp_will_refuse(call: Call) -> bool:

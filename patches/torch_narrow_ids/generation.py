@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dtype_autofix.authoring import Call, Change, Plan, Repair, after, casting, risks
+from dtype_autofix.authoring import Call, Change, Plan, Repair, after, casting, ids
 
 UNPROMOTED = [dtype for dtype in casting.IDS if dtype not in casting.INTEGERS]
 
@@ -34,7 +34,9 @@ def _widen_prompt(call: Call) -> Plan | None:
     repair = Repair(
         "the prompt's ids", prompt.dtype, torch.int64, cast="{}.long()", by_hand="pass input_ids.long() to generate."
     )
-    risk = risks.of_ids(prompt.dtype, getattr(call.get("self").config, "vocab_size", None))
-    ids = prompt.long()
-    result, changed = (ids, name, model_kwargs), [(name, prompt, ids)]
-    return Plan([repair.at_the_risk(risk)], finish=lambda _: result, changed=changed, averts=(RuntimeError,))
+    # If this declines, so does the embedding, whose error then stands.
+    embedding = call.get("self").get_input_embeddings()
+    ids.require_room(prompt.dtype, getattr(embedding, "num_embeddings", None))
+    widened = prompt.long()
+    result, changed = (widened, name, model_kwargs), [(name, prompt, widened)]
+    return Plan([repair], finish=lambda _: result, changed=changed, averts=(RuntimeError,))

@@ -7,14 +7,7 @@ from typing import Any
 
 import torch
 
-from dtype_autofix.authoring import Call, Change, Decline, Plan, Repair, casting, expressions, on_refusal, statements
-
-from . import uses
-
-_AS_BYTES = (
-    "the array is taken as bytes, and those of a float32 copy are not the tensor's. Use .view(torch.int16).numpy() for "
-    "the tensor's own bytes, or .float().numpy() if the reader expects float32."
-)
+from dtype_autofix.authoring import Call, Change, Plan, Repair, casting, on_refusal, view_copies
 
 
 def changes(module: ModuleType) -> list[Change]:
@@ -25,11 +18,11 @@ def _as_float32(call: Call) -> Plan | None:
     tensor = call.get("self")
     if not casting.is_plain(tensor) or tensor.dtype is not torch.bfloat16:
         return None
-    if uses.takes_the_bytes(expressions.running_in(statements.calling_statement())):
-        raise Decline(_AS_BYTES)
+    view_copies.require_unnoticed(tensor, is_an_array=True)
     subject = "a tensor that goes to NumPy, as a read-only copy"
     repair = Repair(subject, torch.bfloat16, torch.float32, is_a_mismatch=False)
-    return Plan([repair], replayed_casts={"self": casting.to(torch.float32)}, finish=_read_only)
+    # No replay: a helper's next caller may use the array in another way.
+    return Plan([repair], call=call.replace(self=tensor.float()), finish=_read_only)
 
 
 def _read_only(array: Any) -> Any:

@@ -62,7 +62,7 @@ def _mend_misread_mask(call: Call) -> Plan | None:
     mask = call.get("attn_mask")
     if dtype is None or mask.dtype not in (torch.bool, dtype) or not hidden_rows.are_fatal(call, dtype):
         return None
-    if not (attention.runs_torchs_kernel(call) and hidden_rows.may_be_in(mask)):
+    if not (attention.runs_torchs_kernel(call) and hidden_rows.are_in(mask)):
         return None
     repair = Repair("the mask's rows that attend to nothing", mask.dtype, "-inf", by_hand=_WITHOUT_CUDNN)
     return Plan([repair], call=call.replace(attn_mask=hidden_rows.written_as_infinity(mask, dtype)))
@@ -72,7 +72,8 @@ def _cast_mask(call: Call, dtype: torch.dtype, is_refused: bool) -> Plan:
     mask = call.get("attn_mask")
     is_float = mask.is_floating_point()
     convert, repair = masks.for_floats(mask, dtype, is_refused) if is_float else masks.for_integers(mask, dtype)
-    if not hidden_rows.has_the_faulty_kernel(mask.device) and not (mask.is_cuda and mask.dtype is torch.float32):
+    may_meet_the_bug = call.get("query").requires_grad and hidden_rows.has_the_faulty_kernel(mask.device)
+    if not may_meet_the_bug and not (mask.is_cuda and mask.dtype is torch.float32):
         return Plan([repair], replayed_casts={"attn_mask": convert})
     # On a GPU, what has to be done depends on the kernel and the length, so each call is looked at afresh.
     mended = convert(mask)

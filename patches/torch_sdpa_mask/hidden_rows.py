@@ -14,6 +14,7 @@ from . import BOOL_ROWS_ON_CUDNN, kernels
 _FIXED_IN_CUDNN = 92600
 _FLOAT16_MIN = -65504.0
 _has_hidden_rows = values.LastVerdict()
+_kinds_with_hidden_rows: set[tuple[torch.dtype, str]] = set()
 
 
 def are_fatal(call: Call, dtype: torch.dtype) -> bool:
@@ -41,8 +42,13 @@ def _generation(device: torch.device) -> int:
     return torch.cuda.get_device_capability(device)[0]
 
 
-def may_be_in(mask: Tensor) -> bool:
-    return _has_hidden_rows.of(mask, lambda mask: _rows(mask).any()) is not False
+def are_in(mask: Tensor) -> bool:
+    """A graph cannot look. It repeats the repair of a warm-up, and otherwise leaves the mask alone."""
+    kind = (mask.dtype, str(mask.shape))
+    if (found := _has_hidden_rows.of(mask, lambda mask: _rows(mask).any())) is None:
+        return kind in _kinds_with_hidden_rows
+    _kinds_with_hidden_rows.update([kind] * found)
+    return found
 
 
 def mark_as_safe(mask: Tensor) -> None:

@@ -14,11 +14,13 @@ from dtype_autofix.authoring import Decline, Function, Repair, attention, castin
 _SUBJECT = "the attention mask"
 _DOUBTFUL = (
     "attn_mask dtype is integer, and its values are neither 0 and 1 (1 attends) nor additive (0 and below). The -1 and "
-    "-2 of ~mask, and the 0 and -1 of mask - 1, would hide nothing: write mask == 0 or mask == 1."
+    "-2 of ~mask, and the 0 and -1 of mask - 1, would hide nothing.",
+    "pass a bool mask in which True attends, such as mask == 0 or mask == 1.",
 )
 _ONES_HIDE = (
-    "the mask's ones all lie above the diagonal, so 1 means hide there, as in older code. Here 1 attends, and each "
-    "token would see only its future. Pass mask == 0, or is_causal=True."
+    "1 seems to mean hide in this mask: a text has no 1 at all, as in `ids == PAD`, or only above the diagonal. Here 1 "
+    "attends, so tokens would see only padding, or only their future.",
+    "pass mask == 0 if 1 hides, and mask == 1 if it attends.",
 )
 _bounds, _highest = values.LastVerdict(), values.LastVerdict()
 
@@ -43,26 +45,29 @@ def _becomes_bool(reading: str | None, mask: Tensor) -> bool:
 def _reading_of(mask: Tensor, dtype: torch.dtype) -> str | None:
     """None in a graph, which holds both readings and chooses as it runs."""
     if values.readable(mask).numel() == 0:
-        raise Decline(_DOUBTFUL)
+        raise Decline(*_DOUBTFUL)
     if (bounds := _bounds.of(mask, _measure)) is None:
         return None
-    *bounds, sees_only_the_future = bounds
+    *bounds, ones_seem_to_hide = bounds
     if _ones_attend(*bounds):
-        if sees_only_the_future:
-            raise Decline(_ONES_HIDE)
+        if ones_seem_to_hide:
+            raise Decline(*_ONES_HIDE)
         return "ones"
     if not _is_additive(*bounds):
-        raise Decline(_DOUBTFUL)
+        raise Decline(*_DOUBTFUL)
     return "rounded" if bounds[0] < -2 / torch.finfo(dtype).eps else "additive"
 
 
 def _measure(mask: Tensor) -> Tensor:
-    return torch.stack([*torch.aminmax(mask), _is_only_above_the_diagonal(mask).to(mask.dtype)])
+    return torch.stack([*torch.aminmax(mask), _ones_seem_to_hide(mask).to(mask.dtype)])
 
 
-def _is_only_above_the_diagonal(mask: Tensor) -> Tensor:
-    is_square = mask.dim() > 1 and mask.size(-1) == mask.size(-2)
-    return mask.tril().any() == 0 if is_square else mask.new_zeros((), dtype=torch.bool)
+def _ones_seem_to_hide(mask: Tensor) -> Tensor:
+    """Some text would see nothing up to its own position, and none would be seen whole, as the longest one is."""
+    texts = mask if mask.dim() > 1 else mask.reshape(1, -1)
+    is_square = texts.size(-1) == texts.size(-2)
+    visible, tokens = (texts.tril(), texts.diagonal(0, -2, -1)[..., None]) if is_square else (texts, texts)
+    return (visible.amax((-2, -1)) == 0).any() & (tokens.amin((-2, -1)) == 0).all()
 
 
 def _ones_attend(lowest: Any, highest: Any) -> Any:
@@ -76,14 +81,14 @@ def _is_additive(lowest: Any, highest: Any) -> Any:
 
 def _from_integers(reading: str | None, dtype: torch.dtype, mask: Tensor) -> Tensor:
     if _reading_of(mask, dtype) != reading:  # A replay may be given another kind of mask.
-        raise Decline(_DOUBTFUL)
+        raise Decline(*_DOUBTFUL)
     if _becomes_bool(reading, mask):
         return mask.bool()
     if reading is not None:
         return _hiding_zeros(mask, dtype) if reading == "ones" else _saturated(mask, dtype)
     bounds = mask.min().long(), mask.max().long()
-    mask = values.require(_ones_attend(*bounds) | _is_additive(*bounds), mask, _DOUBTFUL)
-    mask = values.require(~(_ones_attend(*bounds) & _is_only_above_the_diagonal(mask)), mask, _ONES_HIDE)
+    mask = values.require(_ones_attend(*bounds) | _is_additive(*bounds), mask, *_DOUBTFUL)
+    mask = values.require(~(_ones_attend(*bounds) & _ones_seem_to_hide(mask)), mask, *_ONES_HIDE)
     return torch.where(_ones_attend(*bounds), _hiding_zeros(mask, dtype), _saturated(mask, dtype))
 
 
@@ -98,7 +103,7 @@ def _from_floats(dtype: torch.dtype, is_refused: bool, mask: Tensor) -> Tensor:
     if casting.waits_for_the_device(mask.dtype, dtype) and mask.numel():
         highest = _highest.of(values.readable(mask), lambda mask: mask.detach().max())
         if highest is None or highest > torch.finfo(dtype).max:
-            mask = values.require((mask.to(dtype).isposinf() == mask.isposinf()).all(), mask, casting.TOO_LARGE)
+            mask = values.require((mask.to(dtype).isposinf() == mask.isposinf()).all(), mask, *casting.TOO_LARGE)
     mended = _saturated(mask, dtype)
     return mended.masked_fill(mask.isneginf(), -math.inf) if _infinity_is_safe(mask) else mended
 
@@ -110,8 +115,10 @@ def _saturated(mask: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _hiding_zeros(mask: Tensor, dtype: torch.dtype) -> Tensor:
-    hidden = -math.inf if _infinity_is_safe(mask) else torch.finfo(dtype).min
-    return torch.zeros_like(mask, dtype=dtype).masked_fill(mask == 0, hidden)
+    """The logarithm is 0 or -inf. This runs in every layer, and takes fewer kernels than torch does for a bool mask."""
+    if _infinity_is_safe(mask):
+        return mask.to(dtype).log_()
+    return torch.zeros_like(mask, dtype=dtype).masked_fill(mask == 0, torch.finfo(dtype).min)
 
 
 def _infinity_is_safe(mask: Tensor) -> bool:

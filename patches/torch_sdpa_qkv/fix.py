@@ -6,7 +6,7 @@ from types import ModuleType
 
 import torch
 
-from dtype_autofix.authoring import Call, Change, Decline, Plan, Repair, attention, casting, on_refusal, signals
+from dtype_autofix.authoring import Call, Change, Decline, Plan, Repair, attention, casting, narrowing, on_refusal
 
 
 def changes(module: ModuleType) -> list[Change]:
@@ -27,6 +27,7 @@ def _mend_operands(call: Call) -> Plan | None:
     if seen.issuperset(casting.HALVES):
         raise Decline("float16 meets bfloat16, and neither can hold the other's values.")
     narrowest, *_, widest = (dtype for dtype in casting.FLOATS if dtype in seen)
-    casts = {name: casting.to(narrowest) for name, operand in operands.items() if operand.dtype is not narrowest}
-    signals.require_kept(call, casts, narrowest)
+    casts = {
+        name: narrowing.to(narrowest, call) for name, operand in operands.items() if operand.dtype is not narrowest
+    }
     return Plan([Repair("query, key and value", widest, narrowest, True)], replayed_casts=casts)

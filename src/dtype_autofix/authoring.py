@@ -21,7 +21,7 @@ from dtype_autofix.intercept.faults import announce, announce_later, warn_of
 from dtype_autofix.intercept.guard import DeliberateError, RetryInOuterRule
 from dtype_autofix.intercept.rules import after, before, on_refusal, reserve, spellings
 from dtype_autofix.intercept.views import View
-from dtype_autofix.source import expressions, stack, statements
+from dtype_autofix.source import stack
 
 if TYPE_CHECKING:
     from dtype_autofix.context import autocast, shards, tracers
@@ -30,14 +30,17 @@ if TYPE_CHECKING:
         attention,
         casting,
         epsilon,
+        ids,
+        information,
         layers,
-        loaded_moments,
         master_weights,
+        narrowing,
         operands,
         promotion,
-        risks,
-        signals,
+        resumes,
+        totals,
         values,
+        view_copies,
     )
 else:
 
@@ -59,9 +62,9 @@ __all__ = [  # noqa: RUF022 (grouped by use)
     # What is said outside a plan.
     "announce", "announce_later", "warn_of", "Concern", "PREFIX", "dtype_name", "size_in_words",
     # What is going on around the call.
-    "autocast", "dynamo", "shards", "tracers", "stack", "statements", "expressions", "fallbacks",
+    "autocast", "dynamo", "shards", "tracers", "stack", "fallbacks",
     # Arithmetic that several patches share.
-    "casting", "values", "operands", "promotion", "signals", "risks", "tensors_in",
-    "attention", "layers", "epsilon", "master_weights", "loaded_moments",
+    "casting", "values", "operands", "promotion", "narrowing", "information", "totals", "ids", "tensors_in",
+    "attention", "layers", "epsilon", "master_weights", "resumes", "view_copies",
 ]
 # fmt: on

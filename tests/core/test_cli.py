@@ -159,7 +159,7 @@ def test_verify_calls_a_warning_a_warning_in_its_table_only(sandbox):
     path.write_text(path.read_text().replace('"never."),', '"never."), only_warns=True'))
     sandbox.write(path.with_name("reproduce.py"), "import toy.first as t; assert t.answer() == 42, 'wrong'")
     assert sandbox.cli("verify", "toy_halved").stdout.startswith("toy_halved: warned")
-    assert '"verdict": "repaired"' in sandbox.cli("verify", "toy_halved", "--json").stdout
+    assert '"verdict": "warned"' in sandbox.cli("verify", "toy_halved", "--json").stdout
 
 
 def test_a_device_mismatch_is_not_a_dtype_error():

@@ -167,8 +167,7 @@ def _verify(args: argparse.Namespace) -> int:
         progress = functools.partial(print, f"[{number}/{len(ids)}] {name}: running with the package", file=sys.stderr)
         results.append(result := verify.verify(patches[name], progress))
         if not args.json:
-            verdict = result.verdict.replace("repaired", "warned") if patches[name].only_warns else result.verdict
-            print(f"{result.id}: {verdict}", flush=True)
+            print(f"{result.id}: {result.verdict}", flush=True)
             for mode, error in ("off", result.error_when_off), ("on", result.error_when_on):
                 if error:
                     print(wrapped(f"{mode}: {error}", "    "), flush=True)

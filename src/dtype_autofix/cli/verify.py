@@ -52,7 +52,9 @@ def verdict(patch: Patch, off: Run, on: Run) -> str:
         return "not needed" if on.passed else "harmed"
     if not re.search(patch.fails_with, off.error or ""):
         return "inconclusive"
-    return "repaired" if on.passed and f"{events.PREFIX} {patch.id}" in on.stderr else "not repaired"
+    if not (on.passed and f"{events.PREFIX} {patch.id}" in on.stderr):
+        return "not repaired"
+    return "warned" if patch.only_warns else "repaired"
 
 
 def run_reproducer(patch: Patch, mode: str) -> Run:

@@ -34,11 +34,6 @@ class Repair(NamedTuple):
     """A template for `then`, in which `{}` is the call and `{dtype}` is `found`."""
     is_a_mismatch: bool = True
     """False where the operand is right for the program, and only this operator cannot take it. Its edit stays there."""
-    risk: str = ""
-    """What may be lost, where that is more than the cast's own rounding. Such a repair counts as lossy."""
-
-    def at_the_risk(self, risk: str) -> Repair:
-        return self._replace(lossy=True, risk=risk) if risk else self
 
 
 class Concern(NamedTuple):
@@ -94,7 +89,7 @@ class Fault(NamedTuple):
     def describe(self, verb: str = "repaired") -> str:
         what = self.what
         if isinstance(what, Repair):
-            precision = what.risk or ("loses precision" if what.lossy else "exact")
+            precision = "loses precision" if what.lossy else "exact"
             remarks = "; ".join(filter(None, [precision, what.detail]))
             sentence = f"{verb} {self.subject}, {dtype_name(what.found)} -> {dtype_name(what.used)} ({remarks})."
         else:

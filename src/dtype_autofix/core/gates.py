@@ -80,7 +80,7 @@ def part_applies(patch: Patch, part: str) -> bool:
 def gate(patch: Patch, settings: Settings) -> Gate:
     if settings.mode == "off":
         return Gate("off", "turned off by DTYPE_AUTOFIX=off")
-    if patch.switches & settings.disabled:
+    if patch.id in settings.disabled:
         return Gate("off", "turned off by DTYPE_AUTOFIX_DISABLE")
     if patch.opt_in and not patch.is_asked_for(settings):
         return Gate("opt-in", "not turned on")

@@ -67,22 +67,14 @@ class Patch(NamedTuple):
     links: tuple[str, ...] = ()
     parts: Mapping[str, Mapping[str, str]] = {}
     """For a patch whose repairs are needed on different releases: each one's name, and its own `affected`."""
-    split_from: str = ""
-    """A released patch that used to make this repair, and whose id therefore still turns it on and off."""
 
     @property
     def id(self) -> str:
         return self.advice.id
 
-    @property
-    def switches(self) -> set[str]:
-        return {self.id, self.split_from} - {""}
-
     def is_asked_for(self, current: settings.Settings | None = None) -> bool:
         current = current or current_settings()
-        return not self.switches.isdisjoint(current.enabled) or (
-            current.mode == "all" and not self.changes_healthy_runs
-        )
+        return self.id in current.enabled or (current.mode == "all" and not self.changes_healthy_runs)
 
 
 def patches() -> dict[str, Patch]:

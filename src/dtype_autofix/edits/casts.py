@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from dtype_autofix.core.events import Repair, dtype_name
-from dtype_autofix.core.tensors import is_tensor
+from dtype_autofix.core.tensors import in_pieces, is_tensor
 
 RELATIVE = "{}.to({dtype})"
 """A half dtype is the model's choice, which a flag may change, so it is read from a tensor that has it."""
@@ -34,9 +34,13 @@ class Cast(NamedTuple):
         """A repair may do more than cast, as for labels that have wrapped around."""
         if self.repair.cast or type(self.new).__name__ not in ("Tensor", "Parameter"):
             return True
+        from dtype_autofix.context import tracers  # It needs torch, and not every notice does.
+
+        if tracers.values_are_hidden(self.old):  # A read would spoil a CUDA graph that is being captured.
+            return self.old.dtype.is_signed
+        pieces = in_pieces([self.old.detach(), self.new.detach()])
         try:
-            cast, new = self.old.detach().to(self.dtype), self.new.detach()
-            return bool(((cast == new) | new.isnan()).all())
+            return all(((old.to(self.dtype) == new) | new.isnan()).all() for old, new in pieces)
         except RuntimeError:  # Its values cannot be read, as under vmap.
             return True
 

@@ -86,6 +86,8 @@ class Builtin(targets.Target):
         if overrides.may_apply(args, kwargs):
             return UNTOUCHED
         call = Call(self.original, args, kwargs, _tracer_of(args, kwargs))
+        if call.tracer == "checkpoint" and tracers.is_checkpointings_own(error):
+            return UNTOUCHED
         if call.tracer:
             guarded("the test for tracers", tracers.drop_refused_node)
         return dispatch.repair(self.rules, call, error, self._add_replay)

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C._functorch import is_functorch_wrapped_tensor
 
 from dtype_autofix.context import autocast, dynamo, shards, tracers
 from dtype_autofix.core.events import Repair
+from dtype_autofix.core.tensors import in_pieces
 from dtype_autofix.numerics import values
 
 HALVES = (torch.float16, torch.bfloat16)
@@ -22,18 +24,22 @@ IDS = (*INTEGERS, *(getattr(torch, name) for name in ("uint16", "uint32") if has
 """Token files are stored in these too, although torch has few kernels for them."""
 
 LARGEST_THAT_IS_ZERO_IN_FLOAT16 = 2.0**-25
+LAST_WHOLE_FLOAT32 = 2**24
+"""Up to here, float32 holds every whole number."""
 
 _BFLOAT16_MAX = torch.finfo(torch.bfloat16).max
+_PLAIN = (Tensor, torch.nn.Parameter)
+_PARTS = {torch.complex64: torch.float32, torch.complex128: torch.float64}
 _METHODS = dict(zip(FLOATS, ["half", "bfloat16", "float", "double"]))
 
-TOO_LARGE = "the cast would turn finite values into inf."
+TOO_LARGE = ("the cast would turn finite values into inf.", "scale the values down, or compute in their own dtype.")
 
 
 def is_plain(value: Any) -> bool:
     """Quantized, nested and other subclasses have dtype rules of their own, so no patch touches them."""
     if shards.is_awaited(value):
         return is_plain(value.elem)
-    is_a_subclass = type(value) is not Tensor and type(value) is not torch.nn.Parameter
+    is_a_subclass = type(value) not in _PLAIN
     if is_a_subclass and (shards.is_sharded(value) or not tracers.is_symbolic(value)):
         return False
     # Dynamo meets no strided nested tensors, and asking would leave a node in its graph.
@@ -49,6 +55,10 @@ def is_float(value: Any) -> bool:
     return is_castable(value) and value.dtype in FLOATS
 
 
+def is_complex(value: Any) -> bool:
+    return is_plain(value) and value.dtype in _PARTS
+
+
 def is_float16_on_the_cpu(input: Any = None, *_: Any, **__: Any) -> bool:
     """Also a rule's `when`, for a call's first argument."""
     return isinstance(input, Tensor) and input.dtype is torch.float16 and input.is_cpu
@@ -60,9 +70,10 @@ def may_be_an_image(tensor: Tensor) -> bool:
 
 
 def loses_precision(source: torch.dtype, target: torch.dtype) -> bool:
-    if source is target or source not in FLOATS:
+    if source not in FLOATS:
         return False
-    return target is not torch.float64 and not (target is torch.float32 and source in HALVES)
+    target = _PARTS.get(target, target)
+    return source is not target and target is not torch.float64 and not (target is torch.float32 and source in HALVES)
 
 
 def can_overflow(source: torch.dtype, target: torch.dtype) -> bool:
@@ -92,7 +103,8 @@ def to(dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
         result = convert(values.readable(tensor))
         if _has_finite_sum(result):
             return result
-        return values.require((result.isinf() == tensor.isinf()).all(), result, TOO_LARGE)
+        verdicts = [(new.isinf() == old.isinf()).all() for new, old in _pieces_of(result, tensor)]
+        return values.require(torch.stack(verdicts).all(), result, *TOO_LARGE)
 
     return cast
 
@@ -101,16 +113,29 @@ def _saturated_bfloat16(tensor: Tensor) -> Tensor:
     """Only masks lie beyond bfloat16's range, so they are saturated, and the device is not waited for."""
     if shards.is_partial(tensor):  # Its terms are no masks, and clamp would add them up.
         return tensor.bfloat16()
-    source = tensor.detach() if tensor.requires_grad else tensor
-    # The second term is lost in the rounding of a finite value, and brings inf back.
-    saturated = source.clamp(-_BFLOAT16_MAX, _BFLOAT16_MAX).add(source, alpha=2.0**-100).bfloat16()
-    if not tensor.requires_grad:
-        return saturated
-    result = tensor.bfloat16()  # Unlike clamp, the cast keeps no operand for backward.
-    if shards.is_sharded(tensor):  # In backward, `where` would add up a gradient that the cast leaves in terms.
-        result.detach().copy_(saturated)
-        return result
-    return torch.where(result.isinf(), saturated, result)
+    if len(_pieces_of(tensor)) == 1 and not shards.is_sharded(tensor):
+        saturated = _clamped(tensor.detach() if tensor.requires_grad else tensor).bfloat16()
+        if not tensor.requires_grad:
+            return saturated
+        result = tensor.bfloat16()  # Unlike clamp, the cast keeps no operand for backward.
+        return torch.where(result.isinf(), saturated, result)
+    # On shards, `where` would add up a gradient that the cast leaves in terms.
+    result = tensor.bfloat16()
+    for new, old in _pieces_of(result.detach(), tensor.detach()):
+        new.copy_(_clamped(old))
+    return result
+
+
+def _clamped(tensor: Tensor) -> Tensor:
+    """The second term is lost in the rounding of a finite value, and brings inf back."""
+    return tensor.clamp(-_BFLOAT16_MAX, _BFLOAT16_MAX).add_(tensor, alpha=2.0**-100)
+
+
+def _pieces_of(*tensors: Tensor) -> list[Sequence[Tensor]]:
+    """A compiler needs no pieces to save memory, and a trace would keep their number."""
+    first = tensors[0]
+    is_recorded = type(first) not in _PLAIN or torch._C._is_tracing() or is_functorch_wrapped_tensor(first)
+    return [tensors] if is_recorded or tracers.graph_recorder() else list(in_pieces(tensors))
 
 
 def _has_finite_sum(tensor: Tensor) -> bool:
@@ -134,4 +159,6 @@ def rounds_integers(tensor: Tensor, dtype: torch.dtype) -> bool:
     """Whether a cast to a float dtype may change one of the tensor's integers. float32 is exact up to 2**24."""
     if tensor.dtype not in IDS or torch.iinfo(tensor.dtype).max <= 2 / torch.finfo(dtype).eps:
         return False
-    return not values.can_be_read(tensor) or not values.read((tensor.to(dtype).to(tensor.dtype) == tensor).all())
+    if not values.can_be_read(tensor):
+        return True
+    return not all(values.read((each.to(dtype).to(each.dtype) == each).all()) for (each,) in _pieces_of(tensor))

@@ -24,7 +24,10 @@ def require_none(weights: list[Tensor], tensors: list[Tensor], objects: list[Any
     # On a GPU, is_shared() is true of every tensor.
     if any(weight.is_cpu and weight.is_shared() for weight in weights):
         raise Decline("the weights are in memory that other processes share. Make them float32 before sharing them.")
-    if _has_a_captured_graph(objects):
+    if any(weight.is_cuda for weight in weights) and any(
+        issubclass(type(each), torch.cuda.CUDAGraph) for each in objects
+    ):
+        # A graph does not tell which memory it reads. Those of mode="reduce-overhead" are no exception.
         raise Decline("a CUDA graph may replay the weights' old addresses. Make them float32 before capturing it.")
     under_ddp = set(map(id, rebuilt))
     others = [weight for weight in weights if id(weight) not in under_ddp]
@@ -32,13 +35,6 @@ def require_none(weights: list[Tensor], tensors: list[Tensor], objects: list[Any
         raise Decline("the gradients are views of a flat buffer. Make the weights, and that buffer, float32 first.")
     if any(_has_hooks_on_its_accumulator(weight) for weight in others if weight.requires_grad):
         raise Decline("hooks on the gradient accumulators would be lost. Make the weights float32 before adding them.")
-
-
-def _has_a_captured_graph(objects: list[Any]) -> bool:
-    """A graph does not tell which memory it reads. Those of torch.compile are captured again for other weights."""
-    graphs = {id(each) for each in objects if issubclass(type(each), torch.cuda.CUDAGraph)}
-    inductors = (each for each in objects if type(each).__module__ == "torch._inductor.cudagraph_trees")
-    return bool(graphs and graphs - {id(getattr(each, "graph", None)) for each in inductors})
 
 
 def _have_gradients_in_a_buffer(weights: list[Tensor], tensors: list[Tensor]) -> bool:

@@ -8,7 +8,6 @@ from __future__ import annotations
 import functools
 import gc
 import weakref
-from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
@@ -17,17 +16,13 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils.parametrize import ParametrizationList
 
-from dtype_autofix.core.events import PREFIX, Repair, dtype_name, size_in_words
+from dtype_autofix.core.events import PREFIX, Repair, size_in_words
 from dtype_autofix.intercept.calls import Decline, Plan
 from dtype_autofix.intercept.guard import DeliberateError
-from dtype_autofix.numerics import casting, holders, loaded_moments
+from dtype_autofix.numerics import casting, holders, resumes, weight_copies
 from dtype_autofix.numerics.holders import storage_of
 
 _FLATTENED = ("_fsdp_flattened", "_is_flat_param", "ds_id", "_hp_mapping", "main_grad")
-_RESUMED = (
-    "this run resumes a checkpoint of float32 weights, and loading them into this model has rounded them, which loses "
-    "their small updates at each resume: make the model float32 before you load it"
-)
 _DDP_NAMES = (
     "_build_params_for_reducer",
     "_ddp_init_helper",
@@ -42,16 +37,24 @@ def trainable(optimizer: Any, dtypes: Collection[torch.dtype]) -> list[nn.Parame
 
 
 def plan(optimizer: Any, weights: list[nn.Parameter]) -> Plan:
+    if resumes.has_rounded(optimizer, weights):
+        raise resumes.refusal()
     _check_that_they_can_be_retyped(optimizer, weights)
-    objects, chosen = _live_objects(weights), set(map(id, weights))
+    objects = _live_objects(weights)
     modules = [each for each in objects if issubclass(type(each), nn.Module) and "_parameters" in vars(each)]
     tensors = [each for each in objects if type(each) in (Tensor, nn.Parameter) and storage_of(each)]
-    storages = {storage_of(each) for each in (*weights, *_companions(modules, chosen))}
+    others = [each for each in objects if issubclass(type(each), torch.optim.Optimizer) and each is not optimizer]
+    optimizers = [optimizer, *others]
+    # What an optimizer trains is a model in its own right, and no copy.
+    trained = {
+        storage_of(w) for each in optimizers for group in getattr(each, "param_groups", ()) for w in group["params"]
+    }
+    copies = weight_copies.find(weights, [each for each in tensors if storage_of(each) not in trained], objects)
+    chosen = [*weights, *copies]
+    storages = {storage_of(each) for each in (*chosen, *_companions(modules, set(map(id, chosen))))}
     retyped = _sharing(storages, tensors, modules)
     ids = set(map(id, retyped))
     wrappers = [each for each in modules if _is_ddp_over(each, ids)]
-    others = [each for each in objects if issubclass(type(each), torch.optim.Optimizer) and each is not optimizer]
-    optimizers = [optimizer, *others]
     if any(vars(each).get("optim") is optimizer for each in optimizers):
         raise Decline("ZeroRedundancyOptimizer gives each rank other weights. Make them float32 before it is built.")
     holders.require_none(
@@ -63,10 +66,7 @@ def plan(optimizer: Any, weights: list[nn.Parameter]) -> Plan:
     except torch.cuda.OutOfMemoryError as error:
         error.__notes__ = [f"{PREFIX} The trainable weights have to be float32. Train fewer of them, or use bfloat16."]
         raise
-    replaced = ids | {id(each.grad) for each in retyped} | {id(state[name]) for state, name, _ in moments}
-    detail = _cost(weights) + _remark_on_copies(weights, [each for each in tensors if id(each) not in replaced])
-    risk = _RESUMED if loaded_moments.came_from_float32(optimizer, weights) else ""
-    repair = Repair("the trainable weights", weights[0].dtype, torch.float32, detail=detail).at_the_risk(risk)
+    repair = Repair("the trainable weights", weights[0].dtype, torch.float32, detail=_cost(weights, copies))
     return Plan([repair], commit=functools.partial(_commit, swaps, moments, wrappers))
 
 
@@ -144,21 +144,14 @@ def _float32_moments(optimizer: Any, retyped: set[int]) -> Iterator[tuple[dict[s
     for weight, state in list(vars(optimizer).get("state", {}).items()):
         for name, value in state.items() if id(weight) in retyped else ():
             if isinstance(value, Tensor) and value.dtype in casting.HALVES:
-                yield state, name, loaded_moments.unrounded(optimizer, weight, name, value)
+                yield state, name, value.float()
 
 
-def _cost(weights: list[nn.Parameter]) -> str:
-    size = size_in_words(sum(weight.numel() for weight in weights) * 2)
-    return f"{len(weights)} tensors take {size} more memory, as do their gradients and each optimizer moment"
-
-
-def _remark_on_copies(weights: list[nn.Parameter], others: list[Tensor]) -> str:
-    wanted, found = (Counter((each.shape, each.dtype) for each in tensors) for tensors in (weights, others))
-    if wanted - found:
-        return ""
+def _cost(weights: list[nn.Parameter], copies: list[Tensor]) -> str:
+    size, more = (size_in_words(sum(map(Tensor.numel, each)) * 2) for each in (weights, copies))
+    cost = f"{len(weights)} tensors take {size} more memory, as do their gradients and each optimizer moment"
     return (
-        f"; a copy of them that was made earlier, such as an EMA, stays {dtype_name(weights[0].dtype)}, where small "
-        "updates round away: call .float() on it"
+        f"{cost}; earlier copies of them, such as an EMA, become float32 too and take {more} more" if copies else cost
     )
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from dtype_autofix.core.tensors import tensors_in
 from dtype_autofix.intercept.calls import Call, Function
-from dtype_autofix.numerics import casting
+from dtype_autofix.numerics import casting, narrowing
 
 
 def by_place(call: Call) -> dict[Any, Any]:
@@ -27,18 +27,20 @@ def floats_of(call: Call) -> list[Tensor]:
 
 def casts(call: Call, dtype: torch.dtype, places: Collection[Any] | None = None) -> dict[Any, Function]:
     """The casts that give the float operands this dtype."""
+    cast = narrowing.to(dtype, call)
     return {
-        place: casting.to(dtype) if isinstance(value, Tensor) else functools.partial(_cast_each, dtype)
+        place: cast if isinstance(value, Tensor) else functools.partial(cast_each, cast)
         for place, value in by_place(call).items()
         if (places is None or place in places)
         and any(each.is_floating_point() and each.dtype is not dtype for each in tensors_in(value))
     }
 
 
-def _cast_each(dtype: torch.dtype, value: Any) -> Any:
+def cast_each(cast: Function, value: Any) -> Any:
+    """Cast the real or complex floats in a tensor, or in a list of tensors."""
     if type(value) in (list, tuple):
-        return type(value)(_cast_each(dtype, item) for item in value)
-    return casting.to(dtype)(value) if casting.is_float(value) else value
+        return type(value)(cast_each(cast, item) for item in value)
+    return cast(value) if casting.is_float(value) or casting.is_complex(value) else value
 
 
 def is_in_place(call: Call) -> bool:

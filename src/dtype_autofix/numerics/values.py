@@ -50,17 +50,21 @@ def read(tensor: Tensor) -> Any:
 
 @contextlib.contextmanager
 def unobserved() -> Iterator[None]:
-    """Hides a look at a healthy program's values from the modes and tracers that the program may have entered.
+    """Hides a look at the program's values from the modes and tracers that the program may have entered.
 
     Unlike a repair, such a look must not end the program by running out of memory.
     """
+    trace = torch._C._get_tracing_state()
     try:
+        torch._C._set_tracing_state(None)
         with torch._C.DisableTorchFunction(), _disable_current_modes():
             yield
     except Exception as error:
         if is_out_of_memory(error):
             raise RuntimeError("there was no room for a check") from None
         raise
+    finally:
+        torch._C._set_tracing_state(trace)
 
 
 @contextlib.contextmanager
@@ -73,27 +77,26 @@ def _under(kind: type) -> Iterator[None]:
         del guard
 
 
-def require(condition: Tensor, value: Tensor, otherwise: str) -> Tensor:
+def require(condition: Tensor, value: Tensor, otherwise: str, by_hand: str = "") -> Tensor:
     """`value`, if the condition holds. If not, the rule declines. A graph cannot branch, so it raises as it runs."""
     is_batched = not tracers.values_are_hidden(condition) and torch._C._functorch.is_functorch_wrapped_tensor(condition)
     holds = _holds_for_the_whole_batch(condition) if is_batched else read(condition)
     if holds is not None:
         if not holds:
-            raise Decline(otherwise)
+            raise Decline(otherwise, by_hand)
         return value
-    if _GRAPHS_KEEP_ASSERTIONS:
-        torch._assert_async(condition, f"{PREFIX} {otherwise}")  # Without a message, inductor drops it.
-        return value
-    if _is_being_captured(condition):
-        torch._assert_async(condition)
+    message = f"{PREFIX} {Decline(otherwise, by_hand)}"
+    if _GRAPHS_KEEP_ASSERTIONS or not tracers.is_symbolic(condition):
+        _assert_on_the_device(condition, message)
         return value
     _define_operator()
     # The product keeps the check from being removed as dead code.
-    return value * torch.ops.dtype_autofix.require(condition, f"{PREFIX} {otherwise}")
+    return value * torch.ops.dtype_autofix.require(condition, message)
 
 
-def _is_being_captured(tensor: Tensor) -> bool:
-    return tensor.is_cuda and not tracers.is_symbolic(tensor) and torch.cuda.is_current_stream_capturing()
+def _assert_on_the_device(condition: Tensor, message: str) -> None:
+    """The host does not wait for it, so it can be captured in a CUDA graph. Without a message, inductor drops it."""
+    torch._assert_async(condition, *([message] if has_release("torch", ">=2.1") else []))
 
 
 def _holds_for_the_whole_batch(condition: Tensor) -> bool:
@@ -106,8 +109,8 @@ def _holds_for_the_whole_batch(condition: Tensor) -> bool:
 @functools.cache
 def _define_operator() -> Any:
     def check(condition: Tensor, message: str) -> Tensor:
-        if _is_being_captured(condition):  # As under mode="reduce-overhead", where the host may not read.
-            torch._assert_async(condition)
+        if condition.is_cuda:
+            _assert_on_the_device(condition, message)
         elif not condition:
             raise RuntimeError(message)
         return condition.clone()
@@ -119,10 +122,10 @@ def _define_operator() -> Any:
     return library
 
 
-def require_zeros_and_ones(tensor: Tensor, otherwise: str) -> Tensor:
+def require_zeros_and_ones(tensor: Tensor, otherwise: str, by_hand: str = "") -> Tensor:
     if tensor.dtype is torch.bool:
         return tensor
-    return require(((readable(tensor) == 0) | (tensor == 1)).all(), tensor, otherwise)
+    return require(((readable(tensor) == 0) | (tensor == 1)).all(), tensor, otherwise, by_hand)
 
 
 class LastVerdict:

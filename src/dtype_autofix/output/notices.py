@@ -34,7 +34,7 @@ def _is_news(fault: events.Fault, repair: events.Repair) -> bool:
         return False
     _met.add(fault)
     call = layers.site_of_the_model_call() or fault.site
-    gravity, earlier = repair.lossy + bool(repair.risk), _announced.get((fault.patch, call), -1)
+    gravity, earlier = int(repair.lossy), _announced.get((fault.patch, call), -1)
     _announced[fault.patch, call] = max(gravity, earlier)
     has_a_new_edit = not _offered.issuperset(fault.edits)
     if has_a_new_edit and _offered:

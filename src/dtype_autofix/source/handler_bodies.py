@@ -8,7 +8,7 @@ import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from dtype_autofix.source import lookups, try_blocks
+from dtype_autofix.source import flow_order, lookups
 from dtype_autofix.source.expressions import last_name
 from dtype_autofix.source.try_blocks import Handler
 
@@ -50,7 +50,7 @@ def read(handler: Handler, raised: Raised) -> Body:
     run = _Run(handler, raised.message)
     ends = run.follow(handler.body)
     if "end" in ends and _is_followed_by_its_fallback(handler.block):
-        ends = ends - {"end"} | run.follow(_statements_after(handler.block))
+        ends = ends - {"end"} | run.follow(flow_order.after(handler.block))
     if ends == {"raise"}:
         return Body(_raised_by(run.raises[-1], handler, raised), False, False, False, False)
     logs = [each for each in run.statements if _calls(each, _LOGS)]
@@ -102,7 +102,7 @@ class _Run:
             return self.follow(statement.body)
         if isinstance(statement, (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Import, ast.ImportFrom)):
             return {"end"}
-        if inner := list(try_blocks.statements_in(statement)):  # Any part of a loop or a `try` may run, or not.
+        if inner := list(flow_order.statements_in(statement)):  # Any part of a loop or a `try` may run, or not.
             returns = any(isinstance(each, ast.Return) for each in ast.walk(statement))
             for each in inner:
                 self._follow_one(each)
@@ -182,11 +182,6 @@ def _records_success(block: Any) -> bool:
 def _is_followed_by_its_fallback(block: Any) -> bool:
     """After `try: return fast(x)`, the statements below the handler run only if the call has failed."""
     return hasattr(block, "handlers") and isinstance([*block.body, *block.orelse][-1], ast.Return)
-
-
-def _statements_after(block: Any) -> list[ast.stmt]:
-    siblings = next(field for _, field in ast.iter_fields(block.parent) if type(field) is list and block in field)
-    return siblings[siblings.index(block) + 1 :]
 
 
 def _raised_by(statement: Any, handler: Handler, caught: Raised) -> Raised:

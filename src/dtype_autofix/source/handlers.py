@@ -13,7 +13,7 @@ import traceback
 from typing import Any, NamedTuple
 
 from dtype_autofix.core.callsites import site_at
-from dtype_autofix.source import handler_bodies, lookups, stack, statements, try_blocks
+from dtype_autofix.source import handler_bodies, lookups, statements, try_blocks
 from dtype_autofix.source.handler_bodies import Raised
 from dtype_autofix.source.statements import Statement
 from dtype_autofix.source.try_blocks import Handler
@@ -109,7 +109,7 @@ def _expectation_of(handler: Handler) -> Expectation:
 
 def _holds_an_assertion(frame: Any, names: list[Any]) -> bool:
     """Whether the statement is under `with expectation:`, and the test was given `pytest.raises` for that."""
-    variables = {**frame.f_globals, **(stack.variables_of(frame) if hasattr(frame, "f_back") else {})}
+    variables = statements.variables_of(frame)
     return any(type(lookups.value_of(name, variables)).__name__ in _EXPECTING_CLASSES for name in names)
 
 

@@ -9,9 +9,9 @@ import functools
 import inspect
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import CodeType, FrameType
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from dtype_autofix.core.callsites import CallSite, site_at
 
@@ -23,6 +23,8 @@ _LIBRARIES = frozenset(
 )
 _USE_THE_SNAPSHOT = frozenset(["locals", "vars", "exec", "eval", "f_locals"])
 _ABOVE_THE_ASKER = 2
+_MOST_LINES = 4096
+_State = TypeVar("_State")
 
 
 def frames(start: FrameType | None = None) -> Iterator[FrameType]:
@@ -134,3 +136,18 @@ class Position(NamedTuple):
         except ValueError:
             return False
         return frame.f_code is self.code and frame.f_lasti == self.instruction
+
+
+class PerLine(Generic[_State]):
+    """Keeps a state for each of the user's instructions that leads to a call."""
+
+    def __init__(self, make_state: Callable[[], _State]) -> None:
+        self._make_state = make_state
+        self._states: dict[tuple[int, int], tuple[CodeType, _State]] = {}
+
+    def here(self) -> _State:
+        if len(self._states) >= _MOST_LINES:
+            self._states.clear()
+        user = users_frame()
+        # By identity, since the code of a notebook's cell that is run again equals the earlier one.
+        return self._states.setdefault((id(user.f_code), user.f_lasti), (user.f_code, self._make_state()))[1]

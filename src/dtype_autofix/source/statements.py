@@ -14,7 +14,7 @@ from dtype_autofix.source import stack
 
 # These only hand a call on, so the statement that made it is further up.
 _THIN_MODULES = re.compile(r"numpy(\.|$)|torch\.(functional|nn\.functional|_tensor|overrides|_jit_internal|_lowrank)$")
-_THIN_FUNCTIONS = ("__torch_function__", "<listcomp>", "<dictcomp>", "<setcomp>", "<genexpr>")
+_COMPREHENSIONS = ("<listcomp>", "<dictcomp>", "<setcomp>", "<genexpr>")
 
 
 class Statement(NamedTuple):
@@ -66,5 +66,15 @@ def _traced(translator: Any) -> Iterator[Statement]:
 
 
 def is_thin(frame: Any) -> bool:
+    return only_hands_on(frame) or frame.f_code.co_name in _COMPREHENSIONS
+
+
+def only_hands_on(frame: Any) -> bool:
     is_of_a_thin_module = stack.is_ours(frame) or _THIN_MODULES.match(stack.module_name(frame))
-    return bool(is_of_a_thin_module) or frame.f_code.co_name in _THIN_FUNCTIONS
+    return bool(is_of_a_thin_module) or frame.f_code.co_name == "__torch_function__"
+
+
+def variables_of(frame: Any) -> dict[str, Any]:
+    """All that the frame's code can name. Of one that dynamo is reading, only the globals are known."""
+    own = {} if isinstance(frame, Statement) else stack.variables_of(frame)
+    return {**Statement.of(frame).global_variables, **own}

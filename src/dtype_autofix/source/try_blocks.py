@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from types import CodeType
 from typing import Any, NamedTuple
 
-from dtype_autofix.source import expressions, lookups, stack
+from dtype_autofix.source import expressions, flow_order, lookups, stack
 from dtype_autofix.source.statements import Statement
 
 CATCH_ALLS = frozenset(["Exception", "BaseException"])
@@ -122,21 +122,12 @@ def _enclosing(statement: Statement) -> list[Any]:
     """The `try` and `with` statements of the running function whose bodies hold the statement, outermost first."""
     blocks: list[Any] = []
     node, line = expressions.tree_of(statement), statement.f_lineno
-    while node and (node := next((child for child in statements_in(node) if _spans([child], line)), None)):
+    while node and (node := next((child for child in flow_order.statements_in(node) if _spans([child], line)), None)):
         if isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)) and _spans(node.body, line):
             blocks = []
         elif type(node).__name__ in (*_TRIES, "With") and _spans(node.body, line):
             blocks.append(node)
     return blocks
-
-
-def statements_in(node: ast.AST) -> Iterator[Any]:
-    """Those one level down."""
-    for child in ast.iter_child_nodes(node):
-        if isinstance(child, ast.stmt):
-            yield child
-        elif not isinstance(child, ast.expr):  # Handlers and cases hold statements without being one.
-            yield from statements_in(child)
 
 
 def _spans(statements: Sequence[Any], line: int) -> bool:
