@@ -48,9 +48,11 @@ def _start_diagnose(torch: ModuleType) -> None:
 
 def _register_wrappers(torch: ModuleType) -> None:
     from dtype_autofix.compilers import graphs, originals, tables, torchscript, tracer_starts  # They need torch.
+    from dtype_autofix.intercept import bound_methods
 
     if originals.by_wrapper():
         tracer_starts.watch()
+        bound_methods.keep_bound_in_copies()
         for compiler in tables, torchscript, graphs:
             compiler.register_wrappers()
 

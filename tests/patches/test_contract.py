@@ -59,7 +59,9 @@ def test_a_misspelt_row_is_noticed(row, monkeypatch):
 
 def test_a_wrapper_has_its_targets_name_and_a_file_that_exists(wrapped):
     for target in wrapped:
-        assert target.wrapper.__name__ == target.original.__name__ and os.path.exists(inspect.getfile(target.wrapper))
+        assert target.wrapper.__name__ == target.original.__name__
+        function = target.wrapper.__call__ if inspect.isbuiltin(target.wrapper) else target.wrapper
+        assert os.path.exists(inspect.getfile(function))
         assert copy.deepcopy(target.wrapper) is target.wrapper and target.original not in targets.by_wrapper
 
 

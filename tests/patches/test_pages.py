@@ -18,7 +18,7 @@ WITHOUT_CODE = {
     *("deepspeed_auto_cast", "deepspeed_fp32_buffers", "collective_dtypes"),  # They are about a job's set-up.
 }
 RELEASES = {"fused_encoder_under_autocast": ">=2.3,<2.5", "float16_overflow": ">=2.1", "float8_arithmetic": ">=2.2"}
-RELEASES |= {"optimizer_state_dtypes": ">=2.4", "fully_shard_dtypes": ">=2.6"}
+RELEASES |= {"optimizer_state_dtypes": ">=2.4", "fully_shard_dtypes": ">=2.6", "checkpoint_under_autocast": ">=2.5"}
 WITH_CODE = {name: advice for name, advice in pages.all_advice().items() if name not in WITHOUT_CODE}
 TOPICS = [name for name in WITH_CODE if name not in registry.patches()]
 

@@ -163,7 +163,15 @@ def use(file):
     samples, results = pickle.loads(file.read_bytes()), {}
     sources = [as_source(number, *entry) for number, entry in enumerate(samples.items())]
     file.with_name("sample_calls.py").write_text(
-        "\n".join(["import torch", "from torch import device", "from math import inf", *sources])
+        "\n".join(
+            [
+                "import torch",
+                "from torch import device",
+                "from math import inf",
+                "from numpy import array, float32",
+                *sources,
+            ]
+        )
     )
     sys.path.insert(0, str(file.parent))
     module = importlib.import_module("sample_calls")

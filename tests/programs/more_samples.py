@@ -11,6 +11,9 @@ def make_calls_that_torchs_samples_lack():
     image, volume = torch.rand(1, 1, 4, 4), torch.rand(1, 1, 2, 2, 2)
     x.numpy(), x @ x, x.clone().fill_(2), x.new_tensor([1]), x.where(x > 1, x), x.clone().clip_(0, 1)
     x.clone()[index] = x
+    torch.from_numpy(x.numpy()), torch.asarray([1])
+    if hasattr(torch, "_grouped_mm"):
+        torch._grouped_mm(image[0], image[0])
     torch.tensor([1]), torch.as_tensor([1]), torch.rand(1), torch.rand_like(x)
     torch.set_default_dtype(torch.float32), nn.Linear(2, 2).to(torch.float32)
     torch.conv3d(volume, volume), torch.convolution(image, image, None, [1], [0], [1], False, [0], 1)

@@ -51,7 +51,7 @@ def _find(error: BaseException) -> tuple[registry.Advice, dict[str, Any]] | None
     frames, operands = ([], {}) if has_own else (traceback.format_tb(error.__traceback__), raised.operands(error))
     dtypes = [events.dtype_name(operand.dtype) for operand in operands.values()]
     advice = matching.find(message, frames, dtypes)[0]
-    return (advice, operands) if advice.applies is None or advice.applies(operands) else None
+    return (advice, operands) if advice.applies is None or advice.applies(error, operands) else None
 
 
 def _why_not_repaired(advice: registry.Advice) -> str:

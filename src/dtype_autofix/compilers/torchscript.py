@@ -45,6 +45,11 @@ def _look_past_our_frames(call: Call) -> Plan:
 
 def _name_of(create_lookup: Function, frames_up: int, value: Any) -> str:
     # Counted from this frame, which the lookup takes for the builtin's caller.
-    heights = (height for height, frame in enumerate(stack.frames(), 1) if not stack.is_ours(frame))
+    heights = (height for height, frame in enumerate(stack.frames(), 1) if not _is_added(frame))
     height = next((each for number, each in enumerate(heights) if number == frames_up), frames_up)
     return create_lookup(height)(value)
+
+
+def _is_added(frame: Any) -> bool:
+    """A wrapper hands a call to a mode through a function of torch, where a builtin does so without a frame."""
+    return stack.is_ours(frame.f_back if frame.f_code.co_name == "handle_torch_function" else frame)

@@ -11,6 +11,7 @@ from types import CodeType, ModuleType
 from typing import Any, TypeVar
 
 from dtype_autofix.core import engine
+from dtype_autofix.core.gates import has_release
 
 _Function = TypeVar("_Function")
 
@@ -71,6 +72,12 @@ def backend() -> str | None:
 def keeps_torchs_kernels() -> bool:
     """Inductor writes its own kernels for all but products, convolutions and attention, and they take any mix."""
     return backend() != "inductor"
+
+
+def forget_compiled_code() -> None:
+    """Have every compiled function compiled again at its next call."""
+    if dynamo := sys.modules.get("torch._dynamo"):
+        (dynamo.reset_code_caches if has_release("torch", ">=2.3") else dynamo.reset)()
 
 
 def _adopt(dynamo: ModuleType) -> None:

@@ -35,8 +35,8 @@ class Advice(NamedTuple):
     """A library, and its releases, that has the fault whenever it is anywhere in the traceback."""
     fixes: Mapping[str, str] = {}
     """Fixes that fit better than `by_hand`, each under a regular expression for the message and the last frame."""
-    applies: Callable[[Mapping[str, Any]], bool] | None = None
-    """For a message that is not always about dtypes. It is given the tensors of the call that raised, by name."""
+    applies: Callable[[BaseException, Mapping[str, Any]], bool] | None = None
+    """For a message that is not always about dtypes. It is given the error, and the tensors of its call by name."""
     keywords: str = ""
     """The words by which `explain` finds the page, besides those of its id."""
 

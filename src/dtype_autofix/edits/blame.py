@@ -26,6 +26,11 @@ def at_the_operator(cast: Cast, arguments: list[Argument], layer: Any) -> list[A
     return same or views or [each for each in alike if each.name == cast.name]
 
 
+def on_the_way_to_numpy(cast: Cast, arguments: list[Argument], layer: Any) -> list[Argument]:
+    """A function that makes an array of one argument is about to do so with the others."""
+    return _of_its_dtype(cast, arguments) if at_the_operator(cast, arguments, layer) else []
+
+
 def in_a_library(cast: Cast, arguments: list[Argument], model: Any) -> list[Argument]:
     """For a call that has been through more code on its way to the operator."""
     if not (is_tensor(cast.old) and cast.repair.is_a_mismatch):

@@ -38,6 +38,8 @@ def find(changed: list[Cast], always_relative: bool = False) -> Correction | Non
         written, layer = arguments.of_the_callee(scope, callee), _layer_called_by(callee)
         is_direct = index == 0 and _reaches_the_operator(frame)
         choose = blame.at_the_operator if is_direct else blame.in_a_library
+        if is_direct and _is_for_an_array(_frames_below(frame)):
+            choose = blame.on_the_way_to_numpy
         pairs = [(cast, each) for cast in changed for each in choose(cast, written, layer) or _NO_ARGUMENT]
         if not any(argument and argument.node is None for _, argument in pairs):  # Otherwise, they are the caller's.
             edits = _edits(scope, pairs, layer, is_direct, always_relative)
@@ -54,11 +56,19 @@ def _layer_called_by(callee: FrameType) -> Any:
 
 def _reaches_the_operator(user: FrameType) -> bool:
     """Whether only torch's function or one of its layers stands between, or code that wants an array anyway."""
-    between = list(itertools.takewhile(lambda frame: frame is not user, stack.frames()))
-    if any(frame.f_code.co_name == "__array__" for frame in between):
+    between = _frames_below(user)
+    if _is_for_an_array(between):
         return not any(frame.f_code.co_name == layers.CALL for frame in between)
     is_torchs = all(statements.is_thin(each) or stack.module_name(each).startswith("torch.nn.") for each in between)
     return is_torchs and sum(frame.f_code.co_name == layers.CALL for frame in between) <= 1
+
+
+def _frames_below(user: FrameType) -> list[FrameType]:
+    return list(itertools.takewhile(lambda frame: frame is not user, stack.frames()))
+
+
+def _is_for_an_array(frames: list[FrameType]) -> bool:
+    return any(frame.f_code.co_name == "__array__" for frame in frames)
 
 
 def _edits(

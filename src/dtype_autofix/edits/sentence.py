@@ -1,74 +1,92 @@
-"""Words edits so that they can be pasted: the new text, and enough of the old one to be unique on its line."""
+"""Words edits for pasting: the new text, in place of a whole expression that is unique on its line."""
 
 from __future__ import annotations
 
 import ast
-import re
+import itertools
 from collections.abc import Iterator
+from typing import Any
 
 from dtype_autofix.core.callsites import CallSite, site_at
 from dtype_autofix.edits import syntax
 from dtype_autofix.edits.edit import Edit, Splice, splices_of
 from dtype_autofix.edits.refused_call import Correction
+from dtype_autofix.edits.scope import Scope
+from dtype_autofix.source import flow_order
 
-_LONGEST_QUOTE = 80
-_NEXT_WORD, _LAST_WORD = re.compile(r"\s*(?:\w+|[^#\s])"), re.compile(r"(?:\w+|.)\s*$")
-_sentences: dict[tuple[Edit, ...], list[tuple[str, CallSite]]] = {}
+_LONGEST_CALL = 80
+_Columns = tuple[int, int]
+_phrases_by_edits: dict[tuple[Edit, ...], list[tuple[str, int]]] = {}
+"""With the number of their line. Its place is worked out each time, since a notebook runs one text as several cells."""
 
 
 def of(correction: Correction, site: CallSite) -> str:
     """The same edits always get the same words, so that they are pasted once."""
-    if correction.edits not in _sentences:
-        _sentences[correction.edits] = list(_phrases(correction))
-    phrases = [text if where == site else f"{text} at {where}" for text, where in _sentences[correction.edits]]
+    if correction.edits not in _phrases_by_edits:
+        _phrases_by_edits[correction.edits] = list(_phrases(correction))
+    placed = [(text, site_at(correction.scope.file, line)) for text, line in _phrases_by_edits[correction.edits]]
+    phrases = [text if where == site else f"{text} at {where}" for text, where in placed]
     return f"{', and '.join(phrases)}.{_remarks(correction)}"
 
 
-def _phrases(correction: Correction) -> Iterator[tuple[str, CallSite]]:
-    scope, splices = correction.scope, splices_of(correction.edits)
-    for number in dict.fromkeys(each.start[0] for each in splices):
-        line, own = scope.lines[number - 1], [each for each in splices if each.start[0] == number]
-        left, right = _unique(line, *_window(correction, number))
-        new = _spliced(line[:right], own)[left:]
-        yield f"write `{new}` in place of `{line[left:right]}`", site_at(scope.file, number)
-
-
-def _window(correction: Correction, number: int) -> tuple[int, int]:
-    """A call is quoted whole, unless an earlier edit lies in it: once that has been pasted, the text is gone."""
+def _phrases(correction: Correction) -> Iterator[tuple[str, int]]:
     scope = correction.scope
-    line, (start, end) = scope.lines[number - 1], syntax.span_of(scope.node, scope.lines)
-    spans = [(edit.start, edit.end) for edit in correction.edits]
-    earlier = [edit for edits in _sentences for edit in edits if edit.file == scope.file]
-    is_intact = not any(start <= edit.start and edit.end <= end for edit in earlier)
-    if is_intact and start[0] == end[0] and end[1] - start[1] <= _LONGEST_QUOTE:
-        spans.append((start, end))
-    keywords = [each.node.parent for each in correction.blamed if isinstance(each.node.parent, ast.keyword)]
-    spans += [span for each in keywords if (span := syntax.span_of(each, scope.lines))[0][0] == span[1][0]]
-    columns = [column for span in spans for row, column in span if row == number]
-    if any(first[0] < number == last[0] for first, last in spans):
-        columns.append(len(line) - len(line.lstrip()))
-    return min(columns), max(columns)
+    on_one_line = [edit for edit in correction.edits if edit.start[0] == edit.end[0]]
+    for number in sorted({edit.start[0] for edit in on_one_line}):
+        line, edits = scope.lines[number - 1], [edit for edit in on_one_line if edit.start[0] == number]
+        left, right = _quote(scope, number, (min(each.start[1] for each in edits), max(each.end[1] for each in edits)))
+        yield f"write `{_spliced(line[:right], splices_of(edits))[left:]}` in place of `{line[left:right]}`", number
+    for edit in sorted(set(correction.edits) - set(on_one_line)):
+        old = ast.unparse(ast.parse(f"({edit.old}\n)"))
+        new = edit.before if edit.replaces else f"{edit.before}{old}{edit.after}"
+        yield f"change `{old}`, which spans several lines, to `{new}`", edit.start[0]
 
 
-def _unique(line: str, left: int, right: int) -> tuple[int, int]:
-    """A single word gets a neighbour, since another edit may bring that word into the line."""
-    grows_left = False
-    while (line.count(text := line[left:right]) > 1 or re.fullmatch(r"\w*", text)) and text != line.strip():
-        before, after = _LAST_WORD.search(line[:left].lstrip()), _NEXT_WORD.match(line[right:].rstrip())
-        if before and (grows_left or not after):
-            left -= len(before[0])
-        elif after:
-            right += len(after[0])
-        else:
-            break
-        grows_left = not grows_left
-    return left, right
+def _quote(scope: Scope, number: int, edited: _Columns) -> _Columns:
+    """Choose the text around the edited columns: the call if it is short, and otherwise the least that can be found."""
+    line = scope.lines[number - 1]
+    earlier = [edit for edits in _phrases_by_edits for edit in edits if edit.file == scope.file]
+    earlier = [edit for edit in earlier if edit.start[0] == edit.end[0] == number]
+    pasted, call = _spliced(line, splices_of(earlier)), _columns_of(scope, number, scope.node, scope.node)
+
+    def rank(columns: _Columns) -> tuple[int, ...]:
+        text = line[slice(*columns)]
+        # Once an earlier edit has been pasted, the text around it is gone. Another edit may bring in any single word.
+        is_gone = any(columns[0] <= edit.start[1] and edit.end[1] <= columns[1] for edit in earlier)
+        is_a_short_call = columns == call and len(text) <= _LONGEST_CALL
+        return (
+            is_gone,
+            pasted.count(text) > 1,
+            line.count(text) > 1,
+            text.isidentifier(),
+            not is_a_short_call,
+            len(text),
+        )
+
+    wholes = (each for each in _whole_parts(scope, number) if each and each[0] <= edited[0] and edited[1] <= each[1])
+    return min([*wholes, edited], key=rank)
+
+
+def _whole_parts(scope: Scope, number: int) -> Iterator[_Columns | None]:
+    """Each expression of the statement, each run of a call's arguments, and the statement if it has no body."""
+    statement = next(each for each in (scope.node, *flow_order.ancestors(scope.node)) if isinstance(each, ast.stmt))
+    for node in flow_order.own_nodes(statement):
+        if isinstance(node, (ast.expr, ast.keyword, ast.stmt)) and not list(flow_order.statements_in(node)):
+            yield _columns_of(scope, number, node, node)
+        if isinstance(node, ast.Call) and node.lineno < (node.end_lineno or 0):
+            runs = itertools.combinations([*node.args, *node.keywords], 2)
+            yield from (_columns_of(scope, number, *run) for run in runs)
+
+
+def _columns_of(scope: Scope, number: int, first: Any, last: Any) -> _Columns | None:
+    """From the start of one node to the end of another. None unless both are on this line."""
+    start, end = syntax.span_of(first, scope.lines)[0], syntax.span_of(last, scope.lines)[1]
+    return (start[1], end[1]) if start[0] == end[0] == number else None
 
 
 def _spliced(line: str, splices: list[Splice]) -> str:
     for splice in reversed(splices):
-        rest = line[splice.end[1] :] if splice.end[0] == splice.start[0] else ""
-        line = f"{line[: splice.start[1]]}{splice.text}{rest}"
+        line = f"{line[: splice.start[1]]}{splice.text}{line[splice.end[1] :]}"
     return line
 
 

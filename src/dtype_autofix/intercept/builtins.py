@@ -8,7 +8,7 @@ import sys
 from collections import defaultdict
 from collections.abc import Iterable
 from types import BuiltinFunctionType, FunctionType
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -30,18 +30,20 @@ class Builtin(targets.Target):
     is_a_builtin = True
 
     def __init__(self, owner: Any, name: str, original: Function) -> None:
-        self._is_a_method, own_name = isinstance(owner, type), original.__name__
+        is_a_method, own_name = isinstance(owner, type), original.__name__
         is_a_variable_function = getattr(torch._C._VariableFunctions, own_name, None) is original
         self._dispatches_by_name = not (is_a_variable_function or type(original) is FunctionType)
         """Whether torch itself tells modes and subclasses of the wrapper. For the others, see overrides.py."""
         self._replays = Replays()
-        self.original, self.path = original, f"Tensor.{name}" if self._is_a_method else own_name
-        self.places = (not self._is_a_method and _places(original, is_a_variable_function)) or [(owner, name)]
+        self.original, self.path = original, f"Tensor.{name}" if is_a_method else own_name
+        self.places = (not is_a_method and _places(original, is_a_variable_function)) or [(owner, name)]
         self.wrapper = wrapper.build(self, original, self.path)
+        if type(original) is BuiltinFunctionType:
+            self.wrapper = cast("Function", wrapper.Unbound(self.wrapper, original))
         home, name_at_home = self.places[0]
         # pickle and fx find a function by these.
-        self.wrapper.__module__ = "torch._tensor" if self._is_a_method else home.__name__
-        self.wrapper.__qualname__ = self.path if self._is_a_method else name_at_home
+        self.wrapper.__module__ = "torch._tensor" if is_a_method else home.__name__
+        self.wrapper.__qualname__ = self.path if is_a_method else name_at_home
 
     def set_rules(self, rules: Iterable[Rule]) -> None:
         self._replays.forget()
@@ -66,8 +68,6 @@ class Builtin(targets.Target):
         return may_be_overridden or dispatch.any_wants(self.watching_rules, args, kwargs)
 
     def precheck(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if self._was_given_self(args, kwargs):
-            return self.wrapper(*args[1:], **kwargs)
         # A mode or a subclass goes first. If it makes the call, the call comes by here again.
         if overrides.may_apply(args, kwargs):
             return UNTOUCHED if self._dispatches_by_name else overrides.call(self.wrapper, self.original, args, kwargs)
@@ -80,9 +80,6 @@ class Builtin(targets.Target):
         return dispatch.run_before_rules(self.rules, Call(self.original, args, kwargs, _tracer_of(args, kwargs)))
 
     def repair(self, args: tuple[Any, ...], kwargs: dict[str, Any], error: Exception) -> Any:
-        if self._was_given_self(args, kwargs):
-            self.needs_precheck = self._is_wanted  # It spares the next such call its error.
-            return self.wrapper(*args[1:], **kwargs)
         if overrides.may_apply(args, kwargs):
             return UNTOUCHED
         call = Call(self.original, args, kwargs, _tracer_of(args, kwargs))
@@ -95,17 +92,6 @@ class Builtin(targets.Target):
     def _add_replay(self, call: Call, rule: Rule, plan: Plan) -> None:
         self._replays.add(call, rule, plan)
         self.choose_test()
-
-    def _was_given_self(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-        """A function that is a class's attribute is given the instance first, where a builtin would not be.
-
-        The instance may also be a true operand. Dynamo keeps such a call as a node, and reads only the other kind.
-        """
-        if self._is_a_method or not args or type(args[0]) in _USUAL_FIRST_ARGUMENTS:
-            return False
-        if not _is_class_attribute(type(args[0]), self.path):
-            return False
-        return dynamo.is_tracing() or not overrides.can_parse(self.original, args, kwargs)
 
 
 def expect_tracers(call: Call) -> None:
@@ -136,13 +122,6 @@ def _choose_tests() -> None:
 def _tracer_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
     tracer = guarded("the test for tracers", tracers.tracer_of, overrides.operands_of(args, kwargs))
     return None if tracer is FAILED else tracer
-
-
-@dynamo.runs_when_traced
-def _is_class_attribute(kind: type, path: str) -> bool:
-    owners = [owner for owner in kind.__mro__ if owner.__module__ not in ("builtins", "torch", "torch._C")]
-    codes = (value.__code__ for owner in owners for value in vars(owner).values() if type(value) is FunctionType)
-    return any(code.co_name == path and code.co_filename == wrapper.__file__ for code in codes)
 
 
 def _places(original: Function, is_a_variable_function: bool) -> list[targets.Place]:

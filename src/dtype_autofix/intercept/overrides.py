@@ -52,15 +52,6 @@ class _ParseOnly(TorchFunctionMode):
         return _Parsed(types) if func.__name__ == self._name else func(*args, **(kwargs or {}))
 
 
-def can_parse(builtin: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    try:
-        with _ParseOnly(builtin):
-            builtin(*args, **kwargs)
-    except TypeError:
-        return False
-    return True
-
-
 def call(wrapper: Function, original: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """UNTOUCHED where nothing overrides the call after all, as for a subclass in the data of `torch.tensor`."""
     operands = operands_of(args, kwargs)

@@ -7,7 +7,7 @@ pickled nor copied.
 from __future__ import annotations
 
 import functools
-from types import FunctionType
+from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
 from dtype_autofix.context import dynamo
@@ -35,3 +35,32 @@ def build(target: Any, original: Function, name: str, namespace: dict[str, Any] 
     code = wrapper.__code__.replace(co_name=name)
     named = FunctionType(code, namespace or globals(), name, None, wrapper.__closure__)
     return dynamo.skip_frames_of(functools.update_wrapper(named, original))
+
+
+class Unbound:
+    """Holds the wrapper of a builtin function, and like that builtin is no descriptor.
+
+    As a class's attribute, a plain function would be given `self`, and an Enum would make no member of it.
+    """
+
+    __slots__ = ("__call__", "__dict__", "__weakref__")  # A call goes straight to the function in the slot.
+    __wrapped__: Function
+
+    def __init__(self, wrapper: Function, original: Function) -> None:
+        self.__call__ = wrapper
+        functools.update_wrapper(self, original)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        """fx, TorchScript and `inspect` ask `isinstance` whether a function is a builtin."""
+        return BuiltinFunctionType
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__wrapped__, name)
+
+    def __repr__(self) -> str:
+        return repr(self.__wrapped__)
+
+    def __reduce__(self) -> str:
+        """pickle finds it by its name, and a copy of it is itself."""
+        return self.__qualname__

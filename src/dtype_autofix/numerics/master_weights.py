@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils.parametrize import ParametrizationList
 
+from dtype_autofix.context import dynamo
 from dtype_autofix.core.events import PREFIX, Repair, size_in_words
 from dtype_autofix.intercept.calls import Decline, Plan
 from dtype_autofix.intercept.guard import DeliberateError
@@ -168,6 +169,7 @@ def _commit(swaps: list[Any], moments: list[Any], wrappers: list[DistributedData
         raise
     for state, name, value in moments:
         state[name] = value
+    dynamo.forget_compiled_code()  # Its guards may not look at a weight's dtype again, and the old kernels would run.
     for tensor, values, _ in earlier:
         if type(tensor) is Tensor and not tensor.requires_grad and not _is_resizable(values):
             weakref.finalize(tensor, id, values)  # A NumPy array points into that memory, and holds only this tensor.

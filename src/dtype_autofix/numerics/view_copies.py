@@ -1,7 +1,7 @@
 """Declines to hand out a float32 copy in place of a view, where the program would notice the difference.
 
 `.numpy()` and `view_as_complex` share their tensor's memory. A copy has other bytes, takes no write back to the tensor,
-and does not follow it. This is read from the source of the calling function, and of those that it returns the result to.
+and does not follow it. This is read from the source of the caller, and of the functions that it returns the result to.
 """
 
 from __future__ import annotations
@@ -45,19 +45,21 @@ def require_unnoticed(tensor: Tensor, is_an_array: bool) -> None:
     result: Result | None = Result(is_an_array)
     for number, frame in enumerate(frames):
         if number and not stack.is_users(frame):
-            return None
+            return
         call = expressions.node_in(Statement.of(frame))
         if not isinstance(call, ast.Call):
-            return None if number else _require_harmless_bytecode(frame, is_an_array)
+            if not number:
+                _require_harmless_bytecode(frame, is_an_array)
+            return
         if result and not number and is_an_array and expressions.last_name(call.func) != "numpy":
             # A library that converts whatever it is given goes by the array's dtype.
             result = result_uses.converted(call, result) if stack.is_users(frame) else None
         if result is None:
-            return None
+            return
         uses = result_uses.of(call, result)
         _require_harmless(uses, tensor, frame)
         if (result := uses.returned) is None:
-            return None
+            return
 
 
 def _require_harmless(uses: result_uses.Uses, tensor: Tensor, frame: Any) -> None:

@@ -13,7 +13,7 @@ _LOOPS = (ast.For, ast.AsyncFor, ast.While)
 def from_here_on(statement: Any) -> Iterator[Any]:
     """This statement and the rest of its function. A loop comes twice, since its end is followed by its start."""
     yield from _flattened([statement])
-    while not isinstance(statement, (*FUNCTIONS, ast.ClassDef, ast.Module, ast.Return)):
+    while type(statement) not in (*FUNCTIONS, ast.ClassDef, ast.Module, ast.Return):
         parent = statement.parent
         yield from _flattened(after(statement) if isinstance(statement, ast.stmt) else [])
         if isinstance(parent, _LOOPS):

@@ -57,7 +57,8 @@ class Uses:
             if isinstance(node, ast.Call) and getattr(node.func, "attr", "") in ("append", "extend") and node.args:
                 self._hold(node.func.value, self._result_in(node.args[0]))  # type: ignore[attr-defined]
         if isinstance(statement, (ast.Return, ast.Lambda)):
-            self.returned = self._result_in(getattr(statement, "body", None) or statement.value) or self.returned
+            value = statement.body if isinstance(statement, ast.Lambda) else statement.value
+            self.returned = self._result_in(value) or self.returned
 
     def _write(self, statement: Any) -> None:
         for target in writes.targets_of(statement):

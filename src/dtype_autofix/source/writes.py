@@ -10,7 +10,10 @@ from dtype_autofix.source import flow_order
 from dtype_autofix.source.expressions import last_name
 
 VIEW_METHODS = frozenset(
-    ["reshape", "ravel", "flatten", "view", "squeeze", "unsqueeze", "transpose", "permute", "swapaxes", "t", "contiguous", "detach", "cpu", "numpy"]
+    [
+        *("reshape", "ravel", "flatten", "view", "squeeze", "unsqueeze", "transpose", "permute", "swapaxes", "t"),
+        *("contiguous", "detach", "cpu", "numpy"),
+    ]
 )
 VIEW_ATTRIBUTES = frozenset(["T", "mT", "real", "imag", "data"])
 _GIVE_WEIGHTS = ("parameters", "named_parameters")

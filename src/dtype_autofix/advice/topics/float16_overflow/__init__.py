@@ -5,7 +5,7 @@ from dtype_autofix.core.events import dtype_name
 from dtype_autofix.core.registry import Advice
 
 
-def _may_hold_nan(operands: Mapping[str, Any]) -> bool:
+def _may_hold_nan(error: BaseException, operands: Mapping[str, Any]) -> bool:
     """multinomial says the same of negative numbers. A GPU cannot be read once its assertion has failed."""
     floats = [each for each in operands.values() if each.is_floating_point()]
     # Where it has no wrapper, only the statement's variables are known. Finite ones in float16 may have overflowed.
