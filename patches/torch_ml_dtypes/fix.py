@@ -39,7 +39,7 @@ def _view_as_a_tensor(call: Call) -> Plan | None:
 
 
 def _is_bfloat16(data: Any) -> bool:
-    """An array, a scalar, or lists of those, as a DataLoader collates them."""
+    """An array, a scalar, or lists of those."""
     if type(data) in (list, tuple):
         return bool(data) and all(map(_is_bfloat16, data))
     numpy = sys.modules["numpy"]

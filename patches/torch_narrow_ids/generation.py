@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dtype_autofix.authoring import Call, Change, Plan, Repair, after, casting, ids
+from dtype_autofix.authoring import Call, Change, Plan, Repair, after, casting, ids, on_refusal
 
 UNPROMOTED = [dtype for dtype in casting.IDS if dtype not in casting.INTEGERS]
 
@@ -16,7 +16,12 @@ UNPROMOTED = [dtype for dtype in casting.IDS if dtype not in casting.INTEGERS]
 def changes(module: ModuleType) -> list[Change]:
     """Not on refusal, since by then `generate` has drawn a token, filled its cache and told its streamer."""
     table = {"GenerationMixin._prepare_model_inputs": "self inputs bos_token_id model_kwargs"}
-    return [after(module, table, _widen_prompt, when=_has_an_unsigned_prompt)] if UNPROMOTED else []
+    if not UNPROMOTED:
+        return []
+    return [
+        after(module, table, _widen_prompt, when=_has_an_unsigned_prompt),
+        on_refusal(module, "GenerationMixin.generate", _explain_a_prompt_left_alone, is_an_operator=False),
+    ]
 
 
 def _has_an_unsigned_prompt(
@@ -34,9 +39,18 @@ def _widen_prompt(call: Call) -> Plan | None:
     repair = Repair(
         "the prompt's ids", prompt.dtype, torch.int64, cast="{}.long()", by_hand="pass input_ids.long() to generate."
     )
-    # If this declines, so does the embedding, whose error then stands.
-    embedding = call.get("self").get_input_embeddings()
-    ids.require_room(prompt.dtype, getattr(embedding, "num_embeddings", None))
+    _require_room(prompt, call.get("self"))
     widened = prompt.long()
     result, changed = (widened, name, model_kwargs), [(name, prompt, widened)]
     return Plan([repair], finish=lambda _: result, changed=changed, averts=(RuntimeError,))
+
+
+def _explain_a_prompt_left_alone(call: Call) -> None:
+    """Its error comes later, from whichever operator is the first to lack a kernel for the dtype."""
+    prompt = call.get("input_ids") if call.get("inputs") is None else call.get("inputs")
+    if casting.is_plain(prompt) and prompt.dtype in UNPROMOTED:
+        _require_room(prompt, call.get("self"))
+
+
+def _require_room(prompt: Tensor, model: Any) -> None:
+    ids.require_room(prompt.dtype, getattr(model.get_input_embeddings(), "num_embeddings", None))

@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from helpers import stands
+from helpers import refused, stands
 
-attend, BF16 = F.scaled_dot_product_attention, torch.bfloat16
+attend, BF16, LONG = F.scaled_dot_product_attention, torch.bfloat16, torch.int64
 
 
 def ones(x, dtype):
@@ -31,6 +31,15 @@ def linear(x, dtype=torch.float32):
 
 def predicted(x):
     return x.clone().requires_grad_().sigmoid()
+
+
+def texts(x, *lengths):
+    """A tokenizer's mask."""
+    return (torch.arange(6, device=x.device) < x.new_tensor(lengths)[:, None]).long()
+
+
+def short_ids(x, count=2):
+    return torch.zeros(count, dtype=torch.int16, device=x.device)
 
 
 def trained(loss):
@@ -60,6 +69,28 @@ STANDING = [
     ("Unix times", lambda x: nn.BatchNorm1d(1).to(x.device)(counting(x, 1.7e9, 1))),
     ("Unix times", lambda x: nn.GRU(1, 2).to(x.device)(counting(x, 1.7e9, 1))),
     ("Unix times", lambda x: x.new_zeros(60, 1).index_put_((counting(x, 0, 1)[:, 0].long(),), counting(x, 1.7e9, 1))),
+    ("ids == PAD", lambda x: attend(y := x.view(2, 1, 6, 8), y, y, 1 - texts(x, 4, 6)[:, None, None])),
+    (
+        "ids == PAD",
+        lambda x: attend(y := x.view(2, 1, 6, 8), y, y, 1 - texts(x, 4, 6)[:, None, None] * ones(x, LONG).tril()),
+    ),
+    ("wrong way round", lambda x: x[0, :, :, 0].masked_fill(texts(x, 4, 5), -1e9)),
+    ("wrong way round", lambda x: x[0, :, :, 0].masked_fill(texts(x, 6, 6), x.new_tensor(-torch.inf))),
+    ("wrong way round", lambda x: x[0].half().masked_fill(texts(x, 4, 6)[..., None].repeat(1, 1, 8), -1e9)),
+    ("wrong way round", lambda x: x[0, ..., :6].masked_fill(texts(x, 4, 6)[..., None] * texts(x, 4, 6)[:, None], -1e4)),
+    ("wrong way round", lambda x: torch.where(texts(x, 4, 6), -torch.inf, x[0, :, :, 0])),
+    ("wrong way round", lambda x: x[0, :, :, 0].where(1 - texts(x, 4, 6), -1e9)),
+    ("wrapped around", lambda x: F.embedding(short_ids(x), x.new_ones(2**15 + 1, 1))),
+    ("wrapped around", lambda x: F.embedding_bag(short_ids(x)[None], x.new_ones(2**15 + 1, 1))),
+    ("wrapped around", lambda x: F.embedding_bag(short_ids(x, 300), x[0, 0], short_ids(x).byte())),
+    ("wrapped around", lambda x: F.cross_entropy(x.new_ones(2, 2**15 + 1), short_ids(x))),
+    ("wrapped around", lambda x: x.new_ones(2**15 + 1).gather(0, short_ids(x))),
+    ("wrapped around", lambda x: F.one_hot(short_ids(x).byte(), 257)),
+    ("may be a mask", lambda x: x.index_select(2, texts(x, 4)[0].byte())),
+    ("may be a mask", lambda x: x[0, :, :, 0].gather(1, texts(x, 4, 6).byte())),
+    ("may be a mask", lambda x: x.new_ones(300).index_fill_(0, short_ids(x, 300).byte(), 0)),
+    ("marker such as", lambda x: x.half().fill_(-99999)),
+    ("marker such as", lambda x: x.half().masked_fill(x > 0, x.new_tensor(-999999.0))),
     ("become 0", lambda x: linear(x, torch.float16)(counting(x, 0, 1e-12, torch.float32))),
     ("as bytes", lambda x: x.to("cpu", BF16).numpy().tobytes()),
     ("as bytes", lambda x: np.asarray(x.to("cpu", BF16)).ravel()[:4].view(np.uint16)),
@@ -71,7 +102,7 @@ STANDING = [
 def test_the_error_stands_with_its_reason(reason, fault, device, notices):
     torch.manual_seed(0)
     for _ in range(2):
-        with stands((RuntimeError, TypeError, ValueError)) as caught:
+        with stands((RuntimeError, TypeError, ValueError, IndexError)) as caught:
             fault(torch.randn(1, 2, 6, 8, device=device))
         assert reason in "".join([*getattr(caught.value, "__notes__", ()), *notices])
     assert not any(": repaired" in notice for notice in notices)
@@ -89,6 +120,18 @@ LOOK_ALIKES = [
     lambda x, to: F.huber_loss(predicted(x)[0, 0], to(image(x)[0, 0], x.dtype)),
     lambda x, to: image(x).clamp_(max=to(x.new_full((), 99), torch.uint8)),
     lambda x, to: image(x, 1).clamp_(max=to(x.new_ones(()), torch.uint8)),
+    lambda x, to: attend(y := x.view(2, 1, 6, 8), y, y, to(texts(x, 4, 5).flip(1)[:, None, None], torch.bool)),
+    lambda x, to: x[0, :, :, 0].masked_fill(to(1 - texts(x, 4, 6), torch.bool), -1e9),
+    lambda x, to: x[0].masked_fill(to(1 - texts(x, 4, 6)[..., None].expand(2, 6, 8), torch.bool), -torch.inf),
+    lambda x, to: x[..., :6].masked_fill(to(ones(x, LONG).triu(1)[None], torch.bool), -1e9),
+    lambda x, to: x[0, :, :, 0].masked_fill(to(texts(x, 4, 5).byte(), torch.bool), -1e9),
+    lambda x, to: x[0, :, :, 0].masked_fill(to(texts(x, 4, 5), torch.bool), 0),
+    lambda x, to: torch.where(to(texts(x, 4, 5), torch.bool), x[0, :, :, 0], -1e9),
+    lambda x, to: F.embedding(to(short_ids(x), LONG), x.new_ones(2**15, 1)),
+    lambda x, to: F.embedding(to(texts(x, 1)[0, :2].byte(), LONG), x[0, :, 0]),
+    lambda x, to: x.index_select(2, to(texts(x, 4)[0].byte() * 2, LONG)),
+    lambda x, to: x.index_select(3, to(texts(x, 4)[0].byte(), LONG)),
+    *(lambda x, to, v=v: x.half().fill_(-65504 if to is torch.Tensor.to else v) for v in (-1e5, -1e6, -(2**31))),
     lambda x, to: linear(x)(to(counting(x, 0, 0), x.dtype)),
     lambda x, to: linear(x)(to(counting(x, 1, 1e-17), x.dtype)),
     lambda x, to: linear(x)(to(counting(x, 1.7e9, 1)[:2], x.dtype)),
@@ -108,11 +151,15 @@ def test_a_look_alike_is_still_repaired(fault, device):
     torch.testing.assert_close(*results)
 
 
-def test_a_line_that_has_passed_does_not_end_the_run_on_one_tiny_batch(device):
-    layer = nn.Linear(1, 2).to(device)
-    for size in 1.0, 1e-60:
-        result = layer(torch.full((2, 1), size, dtype=torch.float64, device=device))
-    assert torch.equal(result[0], layer.bias)
+def test_a_masks_direction_is_decided_once_for_a_line_but_not_by_a_warm_up(device):
+    scores = torch.zeros(2, 6, device=device)
+    hide, other_line = lambda mask: scores.masked_fill(mask, -1e9), lambda mask: scores.masked_fill(mask, -1e9)
+    with torch.no_grad():
+        for padding in 1 - texts(scores, 4, 6), 1 - texts(scores, 4, 5):
+            assert torch.equal(hide(padding), hide(padding.bool()))
+        other_line(texts(scores, 0, 0))
+        with refused("boolean masks", "wrong way round"):
+            other_line(texts(scores, 4, 5))
 
 
 def test_least_squares_keeps_the_cut_off_of_float32_features():
@@ -121,27 +168,3 @@ def test_least_squares_keeps_the_cut_off_of_float32_features():
     features, targets = torch.cat([parts, parts.sum(1, True)], 1), (parts[:, :1] + torch.randn(50, 1) / 9).double()
     got, want = (torch.linalg.lstsq(features, each, driver="gelsd").solution for each in (targets, targets.float()))
     torch.testing.assert_close(got, want.double(), rtol=0, atol=1e-4)
-
-
-def short_ids(x):
-    return torch.zeros(2, dtype=torch.int16, device=x.device)
-
-
-RISKS = [
-    ("wrapped around", lambda x: F.embedding(short_ids(x), x.new_ones(2**15 + 1, 1))),
-    ("wrapped around", lambda x: F.cross_entropy(x.new_ones(2, 2**15 + 1), short_ids(x))),
-    ("wrapped around", lambda x: x.new_ones(2**15 + 1).gather(0, short_ids(x))),
-    ("(exact)", lambda x: F.embedding(short_ids(x), x.new_ones(2**15, 1))),
-    ("stops at 256", lambda x: x.to(BF16).index_add_(0, short_ids(x).long(), x)),
-    ("stops at 256", lambda x: x.to(BF16).index_put_((short_ids(x).long(),), x, True)),
-    ("stops at 256", lambda x: x.to(BF16).addmm_(x, x)),
-    ("(loses precision)", lambda x: x.to(BF16).index_put_((short_ids(x).long(),), x)),
-    ("(exact)", lambda x: x.clone().index_add_(0, short_ids(x).long(), x.to(BF16))),
-]
-
-
-@pytest.mark.parametrize(("words", "fault"), RISKS)
-def test_a_notice_names_what_may_be_lost(words, fault, device, notices):
-    fault(torch.ones(2, 2, device=device))
-    (notice,) = notices
-    assert words in notice and ("exact" in notice) == (words == "(exact)")

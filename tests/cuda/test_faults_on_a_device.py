@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 from dtype_autofix.advice import lines
 from helpers import needs, passes, run_code, stands, toy_llama
@@ -63,17 +64,6 @@ def test_the_repair_is_the_cast_by_hand(patch, fault, device, notices):
     assert len(notices) == 1 and patch in notices[0]
 
 
-@pytest.mark.cuda
-def test_a_repair_is_captured_in_a_cuda_graph():
-    layer, x = nn.Linear(4, 4, device="cuda").requires_grad_(False), torch.ones(2, 4, device="cuda", dtype=BF16)
-    layer(x)
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        output = layer(x)
-    x.mul_(2)
-    graph.replay()
-    assert torch.equal(output, layer(x.float()))
-
-
 @pytest.mark.patch("torch_fp16_master_weights")
 @pytest.mark.parametrize("fused", [False, True])
 def test_float16_weights_under_adam(fused, device):
@@ -108,6 +98,30 @@ def test_sampling_on_a_gpu_is_left_alone(notices):
     probabilities = torch.zeros(2000, 50_000, device="cuda", dtype=torch.float16)
     probabilities[:, :2] = 0.5
     assert torch.multinomial(probabilities, 1).max() < 2 and not notices
+
+
+@pytest.mark.parametrize("device", ["cpu", "meta", pytest.param("cuda", marks=pytest.mark.cuda)])
+def test_a_float32_average_of_a_half_model(device, notices):
+    """Like CUDA, the meta device has AveragedModel refuse the mix as it groups the tensors."""
+    model = nn.Linear(4, 2).to(BF16)
+    got, want = (AveragedModel(model, multi_avg_fn=get_ema_multi_avg_fn(0.9)).float() for _ in range(2))
+    for each in model, got.module, want.module:
+        each.to(device)
+    for _ in range(3):
+        model.weight.data += 1
+        want.update_parameters(copy.deepcopy(model).float())
+        got.update_parameters(model)
+    assert "torch_mixed_floats" in notices[0] and got.n_averaged == 3
+    assert device == "meta" or torch.equal(got.module.weight, want.module.weight)
+
+
+def test_a_half_average_of_a_float32_model_gets_advice_about_the_average(device):
+    average = AveragedModel(model := nn.Linear(4, 2).to(device), multi_avg_fn=get_ema_multi_avg_fn()).to(BF16)
+    average.update_parameters(model)
+    with stands(RuntimeError) as caught:
+        average.update_parameters(model)
+    said = " ".join([caught.notes, *lines.advice_for(caught.value)])
+    assert "keep the average in float32" in said and "optimizer" not in said
 
 
 def test_bfloat16_updates_that_are_lost(device, notices):

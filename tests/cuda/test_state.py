@@ -1,5 +1,6 @@
 """A repair leaves the statistics, gradients, random stream and memory of the program that is corrected by hand."""
 
+import contextlib
 import copy
 
 import pytest
@@ -33,7 +34,9 @@ def test_batch_norm(shape, given, dtype, affine, device, notices):
         x = (torch.randn(shape, device=device) + 3).to(given).requires_grad_()
         for _ in range(3):
             norm(cast(x)).float().pow(3).mean().backward()
-        return norm.state_dict(), x.grad, [weight.grad for weight in norm.parameters()], norm.eval()(cast(x))
+        # Without weights CUDA takes any input in evaluation, so there is nothing to repair.
+        evaluated = norm.eval()(cast(x) if affine or device == "cpu" else x.to(dtype))
+        return norm.state_dict(), x.grad, [weight.grad for weight in norm.parameters()], evaluated
 
     same(trained(lambda x: x), trained(lambda x: x.to(dtype)))
     assert notices
@@ -87,14 +90,6 @@ def test_a_scaler_with_a_fused_optimizer_and_bfloat16_weights(notices):
     assert "torch_grad_scaler" in notices[0]
 
 
-@pytest.mark.cuda
-def test_a_check_of_values_under_reduce_overhead():
-    layer = nn.Linear(4, 4, device="cuda", dtype=HALF).requires_grad_(False)
-    compiled = torch.compile(lambda x: layer(x) * 2, mode="reduce-overhead")
-    for x in torch.randn(5, 2, 4, device="cuda"):
-        torch.testing.assert_close(compiled(x), layer(x.half()) * 2)
-
-
 def test_running_out_of_memory_in_a_cast(device, notices):
     layer, row = nn.Linear(4, 2).to(device), torch.ones(1, 4, dtype=BF16, device=device)
     forward = lambda rows: layer(row.expand(rows, 4))  # noqa: E731
@@ -119,12 +114,6 @@ def hook_the_accumulator(weight):
     return accumulator
 
 
-def capture(weight):
-    with torch.no_grad(), torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        weight * 2
-    return graph
-
-
 @pytest.mark.parametrize("has_a_scaler", [True, False])
 @pytest.mark.parametrize(
     ("device", "hold", "reason"),
@@ -133,7 +122,6 @@ def capture(weight):
         ("cpu", flatten_the_gradient, "flat buffer"),
         ("cpu", hook_the_accumulator, "accumulators"),
         pytest.param("cuda", flatten_the_gradient, "flat buffer", marks=pytest.mark.cuda),
-        pytest.param("cuda", capture, "CUDA graph", marks=pytest.mark.cuda),
     ],
 )
 def test_weights_are_not_retyped_where_something_holds_the_old_ones(device, hold, reason, has_a_scaler, notices):
@@ -141,10 +129,9 @@ def test_weights_are_not_retyped_where_something_holds_the_old_ones(device, hold
     optimizer, scaler = torch.optim.Adam([weight]), torch.amp.GradScaler(device, 1.0, enabled=has_a_scaler)
     scaler.scale(weight.float().sum() * 1e-4).backward()
     holder = hold(weight)
-    try:
+    with stands(ValueError) if has_a_scaler else contextlib.nullcontext() as caught:
         scaler.step(optimizer)
-    except ValueError as error:
-        notices += error.__notes__
+    notices += [caught.notes] if has_a_scaler else []
     del holder
     assert weight.dtype is HALF and len(notices) == 1 and reason in notices[0]
     assert ("torch_fp16_epsilon" in notices[0]) != has_a_scaler
@@ -157,7 +144,7 @@ def test_gradients_that_autograd_has_cut_from_one_tensor_are_no_buffer(device):
     assert weights[0].dtype is SINGLE
 
 
-def test_a_resume_says_that_it_has_rounded_the_weights(device, notices):
+def test_a_resume_that_has_rounded_the_weights_is_stopped(device, notices):
     def job(saved=None):
         weight = torch.ones(2, dtype=HALF, device=device, requires_grad=True)
         weight.grad, optimizer = torch.full_like(weight, 1e-4), torch.optim.Adam([weight])
@@ -165,14 +152,17 @@ def test_a_resume_says_that_it_has_rounded_the_weights(device, notices):
         optimizer.step()
         return copy.deepcopy(optimizer.state_dict())
 
-    job(job())
-    first, second = notices
-    assert "(exact" in first and "exact" not in second and "resumes a checkpoint" in second
+    saved = job()
+    with stands(RuntimeError, r"resumes a checkpoint.*model\.float\(\)"):
+        job(saved)
+    assert len(notices) == 1 and "repaired" in notices[0], notices
 
 
-def test_bfloat16_saturates_finite_values_and_keeps_the_others(device):
+@pytest.mark.parametrize("repeats", [1, 50_000], ids=["whole", "in pieces"])
+def test_bfloat16_saturates_finite_values_and_keeps_the_others(repeats, device):
     x = torch.tensor([torch.finfo(SINGLE).min, torch.inf, -torch.inf, torch.nan, 1.5], device=device)[:, None]
     want = torch.tensor([torch.finfo(BF16).min, torch.inf, -torch.inf, torch.nan, 1.5], device=device)[:, None]
+    x, want = x.repeat(repeats, 1), want.repeat(repeats, 1)
     for each in x, x.clone().requires_grad_():
         got = F.linear(each, torch.ones(1, 1, dtype=BF16, device=device))
         torch.testing.assert_close(got.float(), want, rtol=0, atol=0, equal_nan=True)

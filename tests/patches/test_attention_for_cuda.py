@@ -14,7 +14,7 @@ from test_attention import KEEP, PADDED, additive, attend, operands
 from dtype_autofix.core import gates
 from dtype_autofix.intercept import calls, rules
 from dtype_autofix.numerics import attention, values
-from helpers import needs
+from helpers import has, needs
 
 pytestmark = needs("torch", ">=2.4")
 CUDNN = "CUDNN_ATTENTION"
@@ -26,12 +26,12 @@ def handed(monkeypatch):
     masks = []
     spy = rules.before(torch, attention.TABLE, lambda call: masks.append(call.get("attn_mask")))
 
-    def hand(mask, dtype=torch.bfloat16, kernel=CUDNN, release="2.11", is_faulty=True):
+    def hand(mask, dtype=torch.bfloat16, kernel=CUDNN, release="2.11", is_faulty=True, is_captured=False):
         qkv = operands(dtype, len(mask))
         with monkeypatch.context() as stand_in:
             stand_in.setattr(torch.Tensor, "is_cuda", True)
             stand_in.setattr(torch.Tensor, "is_cpu", False)
-            stand_in.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
+            stand_in.setattr(torch.cuda, "is_current_stream_capturing", lambda: is_captured)
             stand_in.setattr(kernels, "chosen", lambda call, dtype: kernel)
             stand_in.setattr(hidden_rows, "has_the_faulty_kernel", lambda device: is_faulty)
             stand_in.setattr(gates, "installed_version", lambda library: release)
@@ -79,6 +79,27 @@ def test_a_mask_that_changes_in_place_is_looked_at_again(handed):
     assert handed(mask) is mask
     mask[0] = False
     assert handed(mask).dtype is torch.bfloat16
+
+
+def test_a_capture_repeats_what_its_warm_up_did(handed, notices, monkeypatch):
+    monkeypatch.setattr(hidden_rows, "_kinds_with_hidden_rows", set())
+    assert handed(KEEP) is handed(KEEP, is_captured=True) is KEEP and not notices
+    assert torch.equal(handed(PADDED), handed(PADDED, is_captured=True))
+
+
+def test_an_integer_mask_is_refused_once_and_takes_two_kernels_in_each_layer(monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "is_cuda", True)
+    monkeypatch.setattr(torch.Tensor, "is_cpu", False)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
+    monkeypatch.setattr(hidden_rows, "has_the_faulty_kernel", lambda device: True)
+    qkv, mask, operators = [each.detach() for each in operands()], KEEP.long(), []
+    for _ in range(2):
+        with torch.no_grad(), torch.profiler.profile() as profile:
+            attend(*qkv, mask)
+        operators = [event.name for event in profile.events() if event.cpu_parent is None]
+    if has("torch", ">=2.5"):
+        assert operators == ["aten::to", "aten::log_", "aten::scaled_dot_product_attention"]
+    assert operators.count("aten::scaled_dot_product_attention") == 1
 
 
 def test_a_float32_mask_is_cast_for_cudnn(handed):

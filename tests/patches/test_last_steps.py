@@ -37,10 +37,27 @@ class TestMeans:
 
     def test_large_integers_keep_their_spread(self, notices):
         rows = [[2**62 + 1, 2**62 + 2, 2**62 + 6], [-5, 1, 3], [-(2**63), 0, 2**63 - 1]]
-        spread, mean = torch.std_mean(torch.tensor(rows), 1)
-        same(spread, torch.tensor([statistics.stdev(row) for row in rows]))
-        same(mean[:2], torch.tensor([float(statistics.mean(row)) for row in rows[:2]]))
+        same(torch.tensor(rows).std(1), torch.tensor([statistics.stdev(row) for row in rows]))
         assert "x - x.min()" in notices[0]
+
+    @pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
+    @pytest.mark.parametrize("mean_of", [torch.mean, torch.nanmean, lambda x: torch.var_mean(x)[1]])
+    def test_the_mean_of_unix_times_is_float64(self, mean_of, dtype, notices):
+        times = (1_700_000_020 + torch.arange(0, 41, 10)).to(dtype)
+        assert (times - mean_of(times)).tolist() == [-20, -10, 0, 10, 20]
+        assert "-> float64" in notices[0] and ".float()" not in notices[0]
+
+    def test_a_mean_that_float64_would_round_keeps_its_error(self):
+        with refused("floating point", "too large"):
+            (1_700_000_000 * 10**9 + torch.arange(3)).mean()
+
+    @needs("torch", ">=2.4")
+    def test_a_graph_raises_for_a_mean_that_float32_would_round(self):
+        torch._dynamo.reset()
+        mean_of = torch.compile(lambda x: x.mean(), backend="aot_eager", fullgraph=True)
+        assert mean_of(torch.arange(4)) == 1.5
+        with stands(RuntimeError, "too large"):
+            mean_of(1_700_000_000 + torch.arange(4))
 
     def test_a_float64_default_is_followed(self):
         torch.set_default_dtype(torch.float64)
@@ -86,10 +103,6 @@ class TestIntegerWrites:
         into, source = torch.full((3,), -100), torch.tensor([200, 0]).to(dtype)
         same(write(into, source), write(into, source.long()))
         assert "(exact)" in notices[0] and "fraction" not in notices[0]
-
-    def test_a_narrow_total_names_its_risk(self, notices):
-        torch.zeros(1, dtype=torch.uint8).index_add_(0, torch.zeros(300).long(), torch.ones(300).bool())
-        assert "wraps around above 255" in notices[0]
 
     @pytest.mark.parametrize(("into", "source"), [(torch.int32, torch.int64), (torch.uint8, torch.int8)])
     def test_a_source_that_might_wrap_keeps_its_error(self, into, source):

@@ -18,8 +18,8 @@ def build(dtype):
     return model, torch.optim.AdamW(model.parameters(), lr=1e-5, eps=1e-6)
 
 
-def train(model, optimizer, steps):
-    scaler = torch.amp.GradScaler("cpu", init_scale=64.0)
+def train(model, optimizer, steps, scaler=None):
+    scaler = scaler or torch.amp.GradScaler("cpu", init_scale=64.0)
     for _ in range(steps):
         for half_batch in X.chunk(2):
             with torch.autocast("cpu", torch.float16):
@@ -45,18 +45,34 @@ def test_frozen_weights_stay_half():
     assert train(model, optimizer, 1).dtype is torch.float32 and model[0].weight.dtype is torch.float16
 
 
-def test_a_resumed_run_keeps_moments_that_float16_cannot_hold():
-    model, optimizer = build(torch.float32)
-    train(model, optimizer, 1)
-    state = optimizer.state_dict()
-    state["state"][0]["exp_avg_sq"].fill_(1e-10)
+@pytest.mark.parametrize("kind", [torch.optim.AdamW, torch.optim.SGD])
+@pytest.mark.parametrize("loads_in", [torch.float16, torch.float32])
+def test_a_resume_goes_on_from_float32_weights_or_not_at_all(kind, loads_in):
+    def job(dtype, saved=(), steps=2):
+        model = build(dtype)[0]
+        parts = model, kind(model.parameters(), lr=1e-5), torch.amp.GradScaler("cpu", init_scale=64.0)
+        for part, state in zip(parts, saved):
+            part.load_state_dict(state)
+        parts[1].load_state_dict(parts[1].state_dict())  # As accelerate's `prepare` does.
+        train(model, parts[1], steps, parts[2])
+        return copy.deepcopy([part.state_dict() for part in parts])
+
+    saved = job(torch.float16)
+    if loads_in is torch.float32:
+        torch.testing.assert_close(job(loads_in, saved)[0], job(torch.float16, steps=4)[0], rtol=0, atol=0)
+    else:
+        with stands(ValueError, "unscale FP16") as caught:
+            job(loads_in, saved)
+        assert "call model.float() before you load" in caught.notes
+
+
+def test_a_float16_checkpoint_is_still_repaired():
     model, optimizer = build(torch.float16)
-    optimizer.load_state_dict(state)
-    optimizer.load_state_dict(optimizer.state_dict())  # As accelerate's `prepare` does.
-    scaler = torch.amp.GradScaler("cpu", init_scale=64.0)
-    scaler.scale(model(X.half()).float().mean()).backward()
-    scaler.unscale_(optimizer)
-    assert torch.equal(optimizer.state[model[0].weight]["exp_avg_sq"], torch.full((4, 4), 1e-10))
+    optimizer.add_param_group({"params": [scalar := torch.ones((), dtype=torch.float16, requires_grad=True)]})
+    (model(X.half()).float().sum() + scalar).backward()
+    optimizer.step(), optimizer.zero_grad()
+    optimizer.load_state_dict(copy.deepcopy(optimizer.state_dict()))
+    assert scalar.dtype is torch.float16 and train(model, optimizer, 1).dtype is torch.float32
 
 
 def unscale(model):
@@ -116,12 +132,32 @@ def test_the_replaced_tensors_are_freed():
     assert all(storage.expired() for storage in storages)
 
 
-@pytest.mark.parametrize("take_copy", [copy.deepcopy, lambda model: [w.clone() for w in model.parameters()], repr])
-def test_the_notice_tells_of_an_earlier_copy(take_copy, notices):
-    model = nn.Linear(13, 11).half()
+@pytest.mark.parametrize(
+    "take_copy",
+    [
+        copy.deepcopy,
+        torch.optim.swa_utils.AveragedModel,
+        lambda model: [weight.detach().clone() for weight in model.parameters()],
+        lambda model: {name: weight.data * 0.99 for name, weight in model.named_parameters()},
+    ],
+)
+def test_an_earlier_copy_becomes_float32_too_and_another_model_does_not(take_copy, notices):
+    model, other = (nn.Sequential(nn.Linear(13, 11), nn.LayerNorm(11)).half() for _ in range(2))
     earlier = take_copy(model)
     unscale(model)
-    assert ("EMA, stays float16" in notices[0]) != isinstance(earlier, str)
+    tensors = earlier.parameters() if isinstance(earlier, nn.Module) else getattr(earlier, "values", earlier.copy)()
+    assert {each.dtype for each in tensors} == {torch.float32} and "such as an EMA" in notices[0]
+    assert {each.dtype for each in other.parameters()} == {torch.float16}
+
+
+def test_a_compiled_model_does_not_go_on_with_its_float16_graph():
+    model, optimizer = build(torch.float16)
+    graphs = []
+    compiled = torch.compile(model, backend=lambda graph, inputs: graphs.append(graph) or graph.forward)
+    compiled(X.half())
+    train(model, optimizer, 1)
+    compiled(X.half())
+    assert len(graphs) == 2
 
 
 def test_too_little_memory_comes_out_as_that_error_and_changes_nothing(monkeypatch):
@@ -140,15 +176,13 @@ def test_too_little_memory_comes_out_as_that_error_and_changes_nothing(monkeypat
     assert "Train fewer" in caught.value.__notes__[0] and {w.dtype for w in model.parameters()} == {torch.float16}
 
 
-def test_loaded_moments_are_let_go_after_the_first_step():
+def test_loaded_moments_are_not_kept():
     model, optimizer = build(torch.float32)
     train(model, optimizer, 1)
     state, weights = copy.deepcopy(optimizer.state_dict()), build(torch.float16)[0].parameters()
     moment, optimizer = weakref.ref(state["state"][0]["exp_avg"]), torch.optim.AdamW(weights)
     optimizer.load_state_dict(state)
     del state
-    assert moment() is not None
-    optimizer.step()
     assert moment() is None
 
 

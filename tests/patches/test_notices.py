@@ -1,9 +1,11 @@
 """A notice names the layer and the operand, and its fix is code for the very call."""
 
+import re
 import sys
 import tempfile
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -68,10 +70,37 @@ def test_a_write_by_index(notices):
     assert fix_in(notices) == "write `target[IDS] = HALVES.float()` in place of `target[IDS] = HALVES`."
 
 
-def test_each_edit_on_one_line_gets_a_notice_that_is_unique_there(notices):
+def quotes_in(notices):
+    return re.findall(r"in place of `(.+?)`", " ".join(notices))
+
+
+def test_each_edit_on_one_line_quotes_an_expression_that_is_unique_once_the_others_are_pasted(notices):
     head = nn.Linear(2, 2)
     head(HALVES) + head(HALVES) * 2
-    assert [notice.partition("in place of ")[2] for notice in notices] == ["`head(HALVES) +`.", "`head(HALVES) *`."]
+    assert quotes_in(notices) == ["head(HALVES) + head(HALVES) * 2", "head(HALVES) * 2"]
+
+
+# fmt: off
+def test_a_quote_is_a_whole_expression(notices):
+    first_scores_of_the_batch, y = FLOATS, IDS
+    torch.nn.functional.binary_cross_entropy_with_logits(first_scores_of_the_batch.sum(1), y)
+    F.binary_cross_entropy_with_logits(first_scores_of_the_batch.sum(1),
+                                       y)
+    F.binary_cross_entropy_with_logits(first_scores_of_the_batch.sum(1),
+                                       y, reduction="none")
+    F.binary_cross_entropy_with_logits(FLOATS[0], torch.minimum(y,
+                                                                y))
+    long_call, *others = quotes_in(notices)
+    assert long_call.startswith("torch.nn.") and long_call.endswith("sum(1), y)")
+    assert others == ["y", 'y, reduction="none"']
+    assert "change `torch.minimum(y, y)`, which spans several lines, to `torch.minimum(y, y).float()`." in notices[3]
+# fmt: on
+
+
+def test_both_operands_of_a_function_of_numpy_are_named(notices):
+    x, y = IDS.bfloat16(), IDS.bfloat16() * 2
+    np.corrcoef(x, y)
+    assert fix_in(notices).startswith("write `np.corrcoef(x.float(), y.float())`")
 
 
 def test_labels_that_have_wrapped_around_get_words(notices):
@@ -115,7 +144,8 @@ def test_a_notebook_in_a_real_kernel(tmp_path, short_folder, monkeypatch):
     try:
         (client := manager.client()).start_channels()
         client.wait_for_ready(60)
-        for cell in "import torch", "x = torch.ones(2).double()\ntorch.nn.Linear(2, 2)(x)", "1 - x.bool()":
+        faulty = "x = torch.ones(2).double()\ntorch.nn.Linear(2, 2)(x)"
+        for cell in "import torch", faulty, "1 - x.bool()", faulty:
             client.execute_interactive(
                 cell, timeout=120, output_hook=lambda m: said.append(m["content"].get("text", ""))
             )
@@ -124,6 +154,7 @@ def test_a_notebook_in_a_real_kernel(tmp_path, short_folder, monkeypatch):
         manager.shutdown_kernel(now=True)
     assert "at Cell In[2], line 2: repaired" in "".join(said) and "(x.float())`" in "".join(said)
     assert "explain torch_mask_arithmetic" in "".join(said)
+    assert "In[2]" not in "".join(said).split("at Cell In[4], line 2: repaired")[1]
 
 
 @pytest.mark.parametrize("options", [[], pytest.param(["-n", "1"], marks=needs("pytest-xdist"))])

@@ -77,7 +77,7 @@ class TestMatmul:
 
     def test_in_place_the_destination_decides(self, notices):
         same(NARROW.clone().addmm_(WIDE, WIDE), NARROW.clone().addmm_(NARROW, NARROW))
-        assert "small terms may be lost" in notices[0]
+        assert "(loses precision)" in notices[0]
 
     def test_out_has_to_be_the_widest(self):
         same(torch.mm(NARROW, WIDE, out=torch.empty(3, 3)), NARROW.float() @ WIDE)
@@ -171,7 +171,7 @@ class TestAverages:
 
     @pytest.mark.parametrize("weights", [WIDE, WIDE.half()])
     def test_a_narrower_average_keeps_its_error(self, weights):
-        with refused("dtype", "Keep the average in float32"):
+        with refused("dtype", "w.copy_(w.float().lerp(z, weight))"):
             NARROW.clone().lerp_(weights, 0.001)
 
     @pytest.mark.parametrize("weight", [0.25, [WIDE.abs()] * 4])
@@ -300,6 +300,15 @@ class TestIds:
         assert "'indices' to have one of" in run_code(code, DTYPE_AUTOFIX="off").stderr
         with stands(RuntimeError, "Promotion"):
             torch.cat([INDEX.to(torch.uint16), INDEX.short()])
+
+    @needs("torch", ">=2.3")
+    def test_a_prompt_that_is_too_narrow_for_its_vocabulary_keeps_its_error(self):
+        prompt = torch.tensor([[1, 2]]).to(torch.uint16)
+        with stands(RuntimeError, "indices|UInt16") as caught:
+            toy_llama(vocab_size=2**16 + 1).generate(prompt, max_new_tokens=1, pad_token_id=0)
+        assert "wrapped around" in caught.notes
+        with refused("Promotion", "wrapped around"):
+            torch.cat([torch.tensor([[128000]]), prompt], 1)
 
     @needs("torch", ">=2.3")
     def test_labels_that_were_padded_with_minus_100(self):

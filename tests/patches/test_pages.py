@@ -74,11 +74,12 @@ def test_the_example_for_authors_works_and_is_asked_at_every_call(tmp_path):
         (package / path).write_text(code)
     code = """
         import torch
+        from concurrent.futures import ThreadPoolExecutor
+        @torch.no_grad()
         def pick(*index): return torch.gather(torch.arange(3), 0, torch.tensor(index)).tolist()
-        torch.set_grad_enabled(False)
         for index in [(1.5, 2.9), (1.0, 2.0)] * 2:
-            try: print(pick(*index))
-            except (RuntimeError, IndexError) as error: print(error.__notes__[0].rpartition(": ")[2])
+            outcome = ThreadPoolExecutor().submit(pick, *index)  # A handler would get every error.
+            print(outcome.exception().__notes__[0].rpartition(": ")[2] if outcome.exception() else outcome.result())
     """
     done = passes(run_code(code, PYTHONPATH=tmp_path))
     assert done.stdout.splitlines() == ["an index has a fraction.", "[1, 2]"] * 2

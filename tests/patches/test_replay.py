@@ -102,11 +102,11 @@ def test_a_fill_that_fits_another_dtype_is_left_as_it_is(is_the_default):
 
 def test_a_write_that_fails_half_way_is_not_made_twice():
     def add(total, *index):
-        return total.scatter_add_(0, torch.tensor(index), torch.ones(2).double())
+        return total.scatter_add_(0, torch.tensor(index), torch.ones(2))
 
-    total = torch.zeros(2)
+    total = torch.zeros(2).double()
     with torch.no_grad():
-        add(torch.zeros(2), 0, 1)
+        add(torch.zeros(2).double(), 0, 1)
         with stands(RuntimeError):
             add(total, 0, 5)
     assert total.tolist() == [1, 0]

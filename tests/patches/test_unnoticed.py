@@ -1,8 +1,11 @@
 """Correct programs that could notice a package which predicts faults, or which poses as torch's Python functions."""
 
 import collections
+import copy
+import enum
 import inspect
 import os
+import pickle
 import threading
 import warnings
 from unittest import mock
@@ -223,6 +226,23 @@ def test_a_tensor_like_that_has_a_builtin_as_an_attribute(base):
     assert torch.matmul(instance, x) == instance.product(x, instance) == (torch.matmul, 2)
     assert F.linear(instance, x, None) == instance.linear(x, instance, None) == (F.linear, 3)
     assert torch.equal(instance.product(x, x), instance.linear(x, x, None))
+
+
+class Pooling(enum.Enum):
+    MEAN, SUM, LINEAR = torch.mean, torch.sum, F.linear
+
+
+def test_an_enum_of_torchs_functions_keeps_its_members():
+    assert [each.name for each in Pooling] == ["MEAN", "SUM", "LINEAR"] and Pooling(torch.mean) is Pooling.MEAN
+    assert pickle.loads(pickle.dumps(Pooling.MEAN)) is Pooling.MEAN and Pooling.MEAN.value(torch.ones(2)) == 1
+    assert inspect.isbuiltin(torch.mean) and repr(torch.mean).startswith("<built-in method mean")
+
+
+def test_a_deep_copy_of_a_tensors_method_stays_bound_to_it():
+    state, layer = torch.ones(2), nn.Linear(2, 2)
+    reset, forward = copy.deepcopy([state.fill_, layer.forward])
+    reset(0)
+    assert state.tolist() == [0, 0] and forward.__self__ is not layer
 
 
 def test_a_subclass_in_a_named_tuple_is_told_of_the_wrapper():

@@ -109,6 +109,11 @@ def traced_names(model, *arguments):
     return [value.debugName() for node in graph.nodes() for value in node.inputs()]
 
 
+def on_a_default_device(function, *arguments):
+    with torch.device("cpu"):
+        return function(*arguments)
+
+
 def fx(model, *arguments):
     traced = torch.fx.symbolic_trace(model)
     return traced.code, traced(*arguments)
@@ -147,7 +152,7 @@ USES = {
     "script's code": lambda m, x, y: torch.jit.script(m.linear).code + torch.jit.script(F.cross_entropy).code,
     "script transformer": lambda m, x, y: torch.jit.script(nn.TransformerEncoderLayer(8, 2, 8, 0.0))(x),
     "trace": lambda m, x, y: torch.jit.trace(m.eval(), (x, y))(x, y),
-    "traced names": lambda m, x, y: traced_names(m.eval(), x, y),
+    "traced names": lambda m, x, y: (traced_names(m.eval(), x, y), on_a_default_device(traced_names, m, x, y)),
     "fx": lambda m, x, y: fx(m, x, y),
     "fx of a layer": lambda m, x, y: (fx(m.linear, x), fx(m.conv, x), fx(nn.Sequential(Child(8, 8)), x)),
     "export": lambda m, x, y: exported(m, (x, y), False),

@@ -115,9 +115,14 @@ def work(rank):
     (masters, *_), skipped = train([math.nan], check_grad_overflow=False)
     assert skipped == 0 and masters[0].isnan().any()
 
-    assert train([math.nan] * 24 + [1.0] + [math.nan] * 24, bf16=False)[1] == 48
-    with pytest.raises(RuntimeError, match=r"25 steps in a row.*learning rate"):
-        train([math.nan] * 25, bf16=False)
+    assert train([1.0] * 30 + [math.nan] * 24, bf16=False)[1] == 24
+    assert train([1.0, 1.0, math.nan] * 20, bf16=False)[1] == 20
+    for factors, words in (
+        ([1.0] * 60 + [math.nan] * 25, "25 of the last 49"),
+        ([1.0, *[math.nan] * 2] * 5, "10 of the"),
+    ):
+        with pytest.raises(RuntimeError, match=rf"{words} .*learning rate"):
+            train(factors, bf16=False)
 
     # Last, since DeepSpeed keeps this setting in a global, and gives every later engine a scaler too.
     for stage in (2, 3) if (deepspeed.__version_minor__, deepspeed.__version_patch__) >= (17, 2) else ():

@@ -14,6 +14,7 @@ NOT_AN_INDEX = (
     r"one_hot is only applicable to index tensor",
 )
 """These do not say which dtype was given."""
+TENSOR_LISTS_DIFFER = r"Tensors of the same index must be on the same device and the same dtype"
 NOT_FLOAT = rf"(?: {INTEGER} | (?:c10::)? Float8 )"
 
 

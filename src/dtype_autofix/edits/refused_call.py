@@ -64,7 +64,7 @@ def _reaches_the_operator(user: FrameType) -> bool:
 
 
 def _frames_below(user: FrameType) -> list[FrameType]:
-    return list(itertools.takewhile(lambda frame: frame is not user, stack.frames()))
+    return list(itertools.takewhile(lambda frame: frame is not user, stack.frames_outside()))
 
 
 def _is_for_an_array(frames: list[FrameType]) -> bool:

@@ -23,6 +23,7 @@ from dtype_autofix.intercept.replay import Replays
 
 _NAMESPACES = "functional nn.functional linalg fft special sparse _C _C._nn _C._linalg _C._fft _C._special _C._sparse"
 _USUAL_FIRST_ARGUMENTS = frozenset([Tensor, torch.nn.Parameter, list, tuple, torch.Size, int, float, str])
+_HIDDEN_FROM_MODES = ("from_numpy", "frombuffer")
 _tracers_have_been_used = _meshes_have_been_made = False
 
 
@@ -69,7 +70,7 @@ class Builtin(targets.Target):
 
     def precheck(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         # A mode or a subclass goes first. If it makes the call, the call comes by here again.
-        if overrides.may_apply(args, kwargs):
+        if self._is_overridden(args, kwargs):
             return UNTOUCHED if self._dispatches_by_name else overrides.call(self.wrapper, self.original, args, kwargs)
         if self._replays.known:
             # Where there are other rules, the mended call may be theirs.
@@ -80,7 +81,7 @@ class Builtin(targets.Target):
         return dispatch.run_before_rules(self.rules, Call(self.original, args, kwargs, _tracer_of(args, kwargs)))
 
     def repair(self, args: tuple[Any, ...], kwargs: dict[str, Any], error: Exception) -> Any:
-        if overrides.may_apply(args, kwargs):
+        if self._is_overridden(args, kwargs):
             return UNTOUCHED
         call = Call(self.original, args, kwargs, _tracer_of(args, kwargs))
         if call.tracer == "checkpoint" and tracers.is_checkpointings_own(error):
@@ -88,6 +89,9 @@ class Builtin(targets.Target):
         if call.tracer:
             guarded("the test for tracers", tracers.drop_refused_node)
         return dispatch.repair(self.rules, call, error, self._add_replay)
+
+    def _is_overridden(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        return self.path not in _HIDDEN_FROM_MODES and overrides.may_apply(args, kwargs)
 
     def _add_replay(self, call: Call, rule: Rule, plan: Plan) -> None:
         self._replays.add(call, rule, plan)

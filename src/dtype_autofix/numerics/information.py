@@ -5,6 +5,7 @@ Each test is made of tensor operators on a sample, so it takes little memory and
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -12,6 +13,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from dtype_autofix.context import tracers
 from dtype_autofix.core.events import dtype_name
 from dtype_autofix.core.tensors import in_pieces
 from dtype_autofix.numerics import casting, values
@@ -80,7 +82,8 @@ def largest_magnitude(tensor: Tensor) -> Tensor:
 def _merges_in_float32(tensor: Tensor) -> Tensor:
     """Large values are judged by column, along any dimension. Small ones may be nearly constant, as in a sinusoid."""
     row = _sample(tensor).reshape(1, -1)
-    verdicts = [(tensor.amax().float() == tensor.amin().float()) & _merges(row, torch.float32).any()]
+    highest = tensor.amax().float()
+    verdicts = [(highest == tensor.amin().float()) & (highest != 0) & _merges(row, torch.float32).any()]
     if values.read(largest_magnitude(tensor) <= casting.LAST_WHOLE_FLOAT32) is not True:
         columns = (_sample(tensor, keep=dim).movedim(dim, 0) for dim in range(tensor.dim() if tensor.dim() > 1 else 0))
         for rows in (row, *columns):
@@ -92,7 +95,7 @@ def _merges_in_float32(tensor: Tensor) -> Tensor:
 
 def _merges(rows: Tensor, dtype: torch.dtype) -> Tensor:
     """For each row, whether some of its many values become one, and the rounding is large beside their spread."""
-    rounded, distinct = rows.to(dtype).to(rows.dtype), _count_distinct(rows)
+    rounded, distinct = _rounded(rows, dtype), _count_distinct(rows)
     error, variance = _error_and_variance(rows, rounded, (1,))
     is_varied = (distinct >= _MANY_VALUES) & (variance > (_FLOAT64_NOISE * rows.nanmean(1)).square().nan_to_num(0, 0))
     return is_varied & (_count_distinct(rounded) < distinct) & (error > _MOST_ROUNDING**2 * variance)
@@ -101,12 +104,20 @@ def _merges(rows: Tensor, dtype: torch.dtype) -> Tensor:
 def _is_magnified(tensor: Tensor, dtype: torch.dtype, norm: Norm) -> Tensor:
     tensor = tensor.unflatten(1, (norm.groups, -1)) if norm.groups else tensor
     sampled = _sample(tensor, keep=None if norm.running_variance is None else 1)
-    error, variance = _error_and_variance(sampled, sampled.to(dtype).to(sampled.dtype), norm.dims)
+    error, variance = _error_and_variance(sampled, _rounded(sampled, dtype), norm.dims)
     if norm.running_variance is None:
         error = error * (sampled.amax(norm.dims) != sampled.amin(norm.dims))  # A flat row comes out as 0 either way.
     else:
         variance = norm.running_variance
     return (error / (variance + norm.eps)).nanmean() > _MOST_ROUNDING_IN_A_NORM**2
+
+
+def _rounded(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """Inductor drops a cast to a half dtype that is cast back. It has to keep one whose bits are worked on."""
+    narrow = tensor.to(dtype)
+    if dtype in casting.HALVES and tracers.is_symbolic(tensor):
+        narrow = (~~narrow.view(torch.int16)).view(dtype)
+    return narrow.to(tensor.dtype)
 
 
 def _error_and_variance(exact: Tensor, rounded: Tensor, dims: tuple[int, ...]) -> tuple[Tensor, Tensor]:
@@ -132,7 +143,9 @@ def _sample(tensor: Tensor, keep: int | None = None) -> Tensor:
     sizes = {dim: tensor.size(dim) for dim in dims}
     while math.prod(sizes.values()) > max(_SAMPLE_SIZE // kept, _FEWEST_ROWS):
         longest = max(sizes, key=sizes.__getitem__)
-        steps[longest] = 2 * steps[longest] + 1  # An even step could fall in with a period of the data.
-        sizes[longest] = math.ceil(tensor.size(longest) / steps[longest])
+        # Where the rows are so many series of one length, a step that shares a factor with it would miss times.
+        size = tensor.size(longest)
+        steps[longest] = next(step for step in itertools.count(2 * steps[longest]) if math.gcd(step, size) == 1)
+        sizes[longest] = math.ceil(size / steps[longest])
     sampled = tensor[tuple(slice(None, None, step) for step in steps)]
     return sampled.to(torch.promote_types(tensor.dtype, torch.float32))

@@ -1,11 +1,11 @@
 from dtype_autofix.core.registry import Advice
-from dtype_autofix.core.wordings import FLOATS_DIFFER
+from dtype_autofix.core.wordings import FLOATS_DIFFER, TENSOR_LISTS_DIFFER
 
 ADVICE = Advice(
     __name__,
     errors=(
         r"params, grads, [\w,]{0,60} must have same dtype, device, and layout",
-        r"Tensors of the same index must be on the same device and the same dtype",
+        TENSOR_LISTS_DIFFER,
     ),
     shared_errors=(FLOATS_DIFFER["any"], r"expected dtype [\w:]{1,20} for .end. but got dtype"),
     raised_in=r"in _(?: fused | multi_tensor | single_tensor )_\w{3,9}",
