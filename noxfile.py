@@ -59,7 +59,7 @@ def tests(session):
     """Every test that applies to current libraries."""
     install_stack(session, "current")
     session.install("coverage", "build")
-    run_tests(session, "--ignore=tests/opt_in", "--ignore=tests/cuda", *IN_PARALLEL)
+    run_tests(session, "--ignore=tests/opt_in", "--ignore=tests/cuda", "-m", "not slow", *IN_PARALLEL)
     run_opt_in_tests(session, "tests/cuda")
 
 

@@ -24,7 +24,9 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 os.environ["OMP_NUM_THREADS"] = "1"
-HEALTHY_BAR, REPAIRED_BAR, START_BAR, HOOK_BAR = 1.03, 1.25, 1.10, 0.05
+HEALTHY_BARS = {"toy": 1.05, "135m": 1.01, "1b": 1.05}
+"""The steps of the 1B model run on a GPU, and like the toy's they wait for Python."""
+REPAIRED_BAR, START_BAR, HOOK_BAR = 1.25, 1.10, 0.05
 HOOKS_TAKEN_OFF = ({}, {})
 TIME_THE_HOOK = """
 import gc, time, dtype_autofix
@@ -99,6 +101,7 @@ def timer(step, is_wrapped, repeats):
 
 
 def healthy(size, device, rounds, repeats):
+    """`rounds` has a count for the decode step, and one for the training step if that is to be timed."""
     import workloads
 
     verdicts = []
@@ -106,7 +109,7 @@ def healthy(size, device, rounds, repeats):
     for (title, build), count in zip(builders.items(), rounds):
         step = build(workloads.llama(size, device))
         timers = timer(step, False, repeats), timer(step, True, repeats)
-        verdicts.append(compare(f"{title}, {size}", *timers, count, HEALTHY_BAR))
+        verdicts.append(compare(f"{title}, {size}", *timers, count, HEALTHY_BARS[size]))
     return all(verdicts)
 
 
@@ -167,7 +170,7 @@ FAULTS = ("a float32 head", "an integer mask", "float32 embeddings")
 BENCHMARKS = {
     "start": [(start_up,)],
     "import": [(import_hook,)],
-    "healthy": [(healthy, "toy", "cpu", (1500, 500), 3)],
+    "healthy": [(healthy, "toy", "cpu", (1500, 500), 3), (healthy, "135m", "cpu", (300,), 3)],
     "repaired": [(repaired, title, "135m", "cpu", 150) for title in FAULTS],
     "memory": [(memory,)],
     "gpu": [(healthy, "1b", "cuda", (60, 30), 3), *((repaired, title, "1b", "cuda", 100) for title in FAULTS)],

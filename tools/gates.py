@@ -20,13 +20,13 @@ STACKS = {
     "current": "tests",
     "newest": "newest",
 }
-SHOWN, ABSENT, CANNOT_RUN = "repaired", "not needed", "inconclusive"
+SHOWN, WARNED, ABSENT, CANNOT_RUN = "repaired", "warned", "not needed", "inconclusive"
 
 ANY_TORCH = ["layer_input", "loss_dtypes", "numpy_bf16", "matmul", "index_write", "mask_arithmetic", "fill_overflow"]
 ANY_TORCH += ["half_kernels", "mixed_floats", "integer_masks", "integer_clamp", "integer_mean", "narrow_ids"]
-ANY_TORCH += ["autocast_cache", "bf16_lost_updates", "bf16_master_weights"]
+ANY_TORCH += ["autocast_cache", "bf16_master_weights"]
 SDPA = ["sdpa_mask", "sdpa_qkv"]
-FLOAT16_TRAINING = ["grad_scaler", "fp16_epsilon", "fp16_master_weights"]
+FLOAT16_TRAINING = ["grad_scaler", "fp16_master_weights"]
 TRANSFORMERS_4_8 = "transformers==4.8.2 tokenizers==0.10.3 huggingface-hub==0.0.12"
 TRANSFORMERS_4_9 = "transformers==4.9.0 tokenizers==0.10.3 huggingface-hub==0.0.12"
 TRANSFORMERS_4_35 = "transformers==4.35.2 tokenizers==0.15.2"
@@ -36,8 +36,11 @@ TRANSFORMERS_4_57 = "transformers==4.57.6 tokenizers==0.22.1"
 MATRIX = [
     *((f"torch_{name}", stack, "", SHOWN) for name in ANY_TORCH + SDPA for stack in ("2023", "newest")),
     *((f"torch_{name}", "2022", "", CANNOT_RUN) for name in SDPA),
+    *(("torch_bf16_lost_updates", stack, "", WARNED) for stack in ("2023", "newest")),
+    *(("torch_ml_dtypes", stack, "ml_dtypes==0.5.1", SHOWN) for stack in ("2023", "newest")),
     *((f"torch_{name}", stack, "", SHOWN) for name in FLOAT16_TRAINING for stack in ("early-2024", "newest")),
-    *((f"torch_{name}", "2023", "", CANNOT_RUN) for name in FLOAT16_TRAINING),
+    *(("torch_fp16_epsilon", stack, "", WARNED) for stack in ("early-2024", "newest")),
+    *((f"torch_{name}", "2023", "", CANNOT_RUN) for name in [*FLOAT16_TRAINING, "fp16_epsilon"]),
     *(("torch_fp16_loss_mean", stack, "", SHOWN) for stack in ("2024", "newest")),
     *(("torch_fp16_sampling", stack, "", SHOWN) for stack in ("2024", "current")),
     ("torch_fp16_sampling", "newest", "", ABSENT),

@@ -18,7 +18,7 @@ from torch.utils._pytree import tree_flatten
 import faulty_calls
 from dtype_autofix.intercept import targets
 
-BAR = 0.9
+BAR = 0.93
 EXACT, CLOSE, LEFT, WRONG = "bit for bit", "within rounding", "left", "WRONG"
 
 

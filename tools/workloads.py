@@ -1,7 +1,7 @@
 """The programs that the benchmarks time. Each function returns one step, ready to be called again and again."""
 
 import torch
-from transformers import LlamaConfig, LlamaForCausalLM
+from transformers import Cache, LlamaConfig, LlamaForCausalLM
 
 # Vocabulary, hidden size, intermediate size, layers, heads, key-value heads.
 SIZES = {"toy": (256, 64, 128, 4, 4, 4), "135m": (49152, 576, 1536, 30, 9, 3), "1b": (128256, 2048, 8192, 16, 32, 8)}
@@ -17,11 +17,12 @@ def llama(size, device="cpu"):
 def decode(model):
     ids = torch.randint(256, (1, 33), device=model.device)
     with torch.no_grad():
-        cache = model(ids[:, :32]).cache
+        # Its name depends on the release of transformers.
+        name, cache = next(field for field in model(ids[:, :32]).items() if isinstance(field[1], Cache))
 
     @torch.no_grad()
     def step():
-        model(ids[:, 32:], cache=cache)
+        model(ids[:, 32:], **{name: cache})
         cache.crop(-1)
 
     return step

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from dtype_autofix.core.public import PatchStatus, Status, StrictModeError
 
 __all__ = ["PatchStatus", "Status", "StrictModeError", "install", "status"]
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 _OFF = ("off", "0", "false", "no")
 _watched: "set[str]" = set()
