@@ -11,7 +11,7 @@ PATCH = Patch(
         errors=(r"value cannot be converted to type (?: at | c10 ) :: (?: Half | BFloat16 ) without overflow",),
         meaning="a fill value such as -1e9 does not fit the tensor's dtype. float16 ends at 65504.",
         by_hand=("use torch.finfo(tensor.dtype).min. With -inf, a row that is all padding becomes NaN."),
-        left_alone="a positive value may be a real quantity, so only negative ones are replaced.",
+        left_alone="only a value that stands for minus infinity is replaced, and no quantity or marker.",
         keywords="1e9 masked fill",
     ),
 )

@@ -13,13 +13,30 @@ from typing import Any
 import torch
 from torch import nn
 
-from dtype_autofix.authoring import Call, Change, Concern, Decline, Plan, Repair, before, dtype_name, warn_of
+from dtype_autofix.authoring import (
+    PREFIX,
+    Call,
+    Change,
+    Concern,
+    Decline,
+    DeliberateError,
+    Plan,
+    Repair,
+    before,
+    dtype_name,
+    warn_of,
+)
 
 from . import PATCH, layout
 
 # The storage dtype of each flat parameter that holds packed bytes, by its handle.
 _storage: weakref.WeakKeyDictionary[Any, torch.dtype] = weakref.WeakKeyDictionary()
+_repaired_layers: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 _ARGUMENTS = ["device_id", "param_init_fn", "sync_module_states"]
+_LATE_CAST = (
+    "packed 4-bit weights were cast after FSDP flattened them, which corrupts them. Give the trainable weights units "
+    "of their own, and cast only those."
+)
 
 
 def changes(module: ModuleType) -> list[Change]:
@@ -30,7 +47,7 @@ def changes(module: ModuleType) -> list[Change]:
     # Before the call, since two of the faults raise nothing, and a unit that has failed cannot be set up again.
     return [
         before(module, "_init_param_handle_from_module", _lay_out, when=lambda *_, **__: "bitsandbytes" in sys.modules),
-        before(handle, "init_flat_param_attributes", _warn_of_late_cast, when=_storage.__contains__),
+        before(handle, "init_flat_param_attributes", _check_for_a_late_cast, when=_storage.__contains__),
     ]
 
 
@@ -76,6 +93,7 @@ def _unit(state: Any, module: nn.Module) -> layout.Unit:
 
 def _carry_out(plan: layout.Plan, state: Any, module: nn.Module, arguments: dict[str, Any]) -> None:
     for layer, dtype in plan.storage.items():
+        _repaired_layers.add(layer)
         weight = layer.weight
         weight.data = weight.data.reshape(-1).view(torch.uint8).clone().view(dtype).unsqueeze(1)
         weight.quant_storage = layer.quant_storage = dtype
@@ -114,11 +132,12 @@ def _warn(message: str) -> None:
     warn_of(PATCH.id, concern)
 
 
-def _warn_of_late_cast(call: Call) -> None:
+def _check_for_a_late_cast(call: Call) -> None:
     handle = call.args[0]
-    if _storage.pop(handle) is not handle.flat_param.dtype:
-        _storage.clear()  # The other units were cast by the same line.
-        _warn(
-            "packed 4-bit weights were cast after FSDP flattened them, which corrupts them. Give the trainable "
-            "weights units of their own, and cast only those.",
-        )
+    if _storage.pop(handle) is handle.flat_param.dtype:
+        return
+    # Without the repair, such a job would not have got this far.
+    if any(each.module in _repaired_layers for each in handle.flat_param._param_infos):
+        raise DeliberateError(f"{PREFIX} {PATCH.id}: {_LATE_CAST}")
+    _storage.clear()  # The other units were cast by the same line.
+    _warn(_LATE_CAST)

@@ -16,7 +16,7 @@ PATCH = Patch(
         ),
         meaning="masks are bool, and an integer mask is not taken for one.",
         by_hand="write mask == 1 or mask == 0, whichever you mean. On integers, ~ gives -1 and -2.",
-        left_alone="only a mask of 0 and 1 has a single reading. Other values would all count as True.",
+        left_alone="a mask is read only if it holds just 0 and 1, and cannot be the wrong way round.",
         keywords="masked fill where mask boolean",
     ),
 )

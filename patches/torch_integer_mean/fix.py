@@ -50,6 +50,7 @@ def _compute_in_floats(call: Call) -> Plan | None:
     if dtype is torch.float64 or casting.rounds_integers(tensor, dtype):
         is_rounded = dtype is torch.float32 and "_" not in name  # The others return two tensors.
         repair = repair._replace(cast="{}.double()", result_cast="{}.float()" if is_rounded else "")
+        repair = repair._replace(by_hand=f"float32 would round these integers, so write x.double().{name}().")
     widened, mean = tensor.float() if tensor.device.type == "mps" else tensor.double(), None
     # On shards, the mean would be one more collective.
     if tensor.dtype is torch.int64 and name in _SPREADS.split() and not shards.is_sharded(tensor):

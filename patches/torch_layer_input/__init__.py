@@ -26,7 +26,7 @@ PATCH = Patch(
         ),
         meaning="a layer got an input of another float dtype than its weights.",
         by_hand="cast the input where it enters the model or the layer: x.to(layer.weight.dtype).",
-        left_alone=("the input is cast only for plain weights, outside TorchScript, and where it stays finite."),
+        left_alone=("the input is cast only for plain weights, outside TorchScript, and where its values survive."),
         keywords=(
             "lstm gru rnn recurrent linear conv conv1d conv2d convolution layernorm batchnorm norm "
             "multiheadattention transformer transformerencoder mat1 mat2 mismatch head"

@@ -11,7 +11,7 @@ PATCH = Patch(
         errors=(r"Got unsupported ScalarType BFloat16",),
         meaning="NumPy has no bfloat16.",
         by_hand="call tensor.float().numpy(), which is exact.",
-        left_alone="only plain tensors are converted.",
+        left_alone="only plain tensors are converted, and only where a copy will do for a view.",
         keywords="numpy pandas sklearn matplotlib",
     ),
 )

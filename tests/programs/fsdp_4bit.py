@@ -151,6 +151,12 @@ def check_upcasts(folder):
     model(input_ids=torch.ones(1, 2, dtype=torch.int64))
     assert len(notices) == 1 and "corrupts" in notices[0]
 
+    model = shard(with_lora(quantized(folder)), BLOCKS, use_orig_params=True)
+    for unit in FSDP.fsdp_modules(model):
+        unit._flat_param.data = unit._flat_param.data.double()
+    with pytest.raises(RuntimeError, match="corrupts"):
+        model(input_ids=torch.ones(1, 2, dtype=torch.int64))
+
     # accelerate picks FSDP only on a GPU, so it is told to.
     accelerator = Accelerator(cpu=True, mixed_precision="bf16")
     accelerator.state.distributed_type = PartialState().distributed_type = DistributedType.FSDP

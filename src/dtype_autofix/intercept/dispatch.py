@@ -89,7 +89,7 @@ def _run_refused(rule: Rule, rules: Rules, call: Call, on_success: OnSuccess | N
         if plan.commit or not _is_refusal(second):
             raise
         if call.error is not None:
-            _pass_on_reasons(second, call.error, rule.patch)
+            _pass_on_reasons(second, call.error, rule)
         return UNTOUCHED
     if on_success and outcome is not UNTOUCHED:
         guarded(rule.patch, on_success, call, rule, plan)
@@ -166,12 +166,13 @@ def _without(rule: Rule, rules: Rules) -> Rules:
     return tuple([other for other in rules if other is not rule])
 
 
-def _pass_on_reasons(second: Exception, error: Exception, patch: str) -> None:
+def _pass_on_reasons(second: Exception, error: Exception, rule: Rule) -> None:
     """The first error stands, as it does without the package, and says what the mended call ran into."""
     if notes := getattr(second, "__notes__", None):
         error.__notes__ = list(dict.fromkeys([*getattr(error, "__notes__", ()), *notes]))
-    elif str(second) != str(error):
-        _add_reason(error, patch, f"with its dtypes mended, the call still fails: {str(second).partition(chr(10))[0]}")
+    elif str(second) != str(error) and not rule.is_last_resort:  # That was a guess, and its failure explains nothing.
+        first_line = str(second).partition("\n")[0]
+        _add_reason(error, rule.patch, f"with its dtypes mended, the call still fails: {first_line}")
 
 
 def _add_reason(error: Exception, patch: str, reason: str) -> None:

@@ -1,7 +1,7 @@
 """The one function that stands in the place of every target. It is the frame of ours that tracebacks show.
 
 It is a plain function, and not a wrapt proxy: torch.compile silently drops a proxy, and a bound one can be neither
-pickled nor copied.
+pickled nor copied. For a builtin function it is held by an `Unbound`.
 """
 
 from __future__ import annotations
