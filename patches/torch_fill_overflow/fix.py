@@ -63,7 +63,10 @@ def _saturate(call: Call, name: str, dtype: Any) -> Plan | None:
         return None
     limits, value = torch.finfo(dtype), float(value)
     if value > limits.max:
-        raise Decline("the value is positive, so it may be a quantity and not a way to hide a score.")
+        raise Decline(
+            "the value is positive, so it may be a quantity and not a way to hide a score.",
+            "keep the tensor in float32, or write torch.finfo(dtype).max if it stands for infinity.",
+        )
     if value >= limits.min:
         return None
     if value > -_HUGE and not math.log10(-value).is_integer():

@@ -53,7 +53,10 @@ def _cast_source(call: Call) -> Plan | None:
     if source.dtype not in casting.FLOATS:
         return _widen_integers(call, source.dtype, destination.dtype)
     if destination.dtype in (*casting.INTEGERS, torch.bool):
-        raise Decline("an integer tensor would drop the fractions that are written into it.")
+        raise Decline(
+            "an integer tensor would drop the fractions that are written into it.",
+            "create the destination as a float tensor, or round the source the way that you mean.",
+        )
     if destination.dtype not in casting.FLOATS:
         return None
     repair = casting.repair_of("the source of an indexed write", source.dtype, destination.dtype)
@@ -66,7 +69,10 @@ def _widen_integers(call: Call, source: torch.dtype, destination: torch.dtype) -
     if source is not torch.bool:
         given, held = torch.iinfo(source), torch.iinfo(destination)
         if given.min < held.min or given.max > held.max:
-            raise Decline("the destination cannot hold every integer that the source can, and the others would wrap.")
+            raise Decline(
+                "the destination cannot hold every integer that the source can, and the others would wrap.",
+                f"create the destination in {source}.",
+            )
     repair = Repair("the source of an indexed write", source, destination)
     return _plan(repair, call, lambda tensor: tensor.to(destination), is_too_narrow=destination is not torch.int64)
 

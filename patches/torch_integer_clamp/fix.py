@@ -12,7 +12,7 @@ import torch
 
 from dtype_autofix.authoring import Call, Change, Decline, Plan, Repair, casting, on_refusal, spellings, values
 
-_IMAGE = "this is a uint8 image, and 0..1 would leave two of its 256 shades. Divide it by 255 first."
+_IMAGE = ("this is a uint8 image, and 0..1 would leave two of its 256 shades.", "divide it by 255 first.")
 _NOT_WHOLE = "a bound is not a whole number that the tensor's dtype can hold. Round it the way that you mean."
 
 
@@ -35,7 +35,7 @@ def _make_bounds_whole(call: Call) -> Plan | None:
         return Plan(repairs, replayed_casts=casts)
     mended = call.with_casts(casts)
     if (top := mended.get("max")) is not None:
-        values.require(((values.readable(tensor) <= 1) | (top != 1)).all(), tensor, _IMAGE)
+        values.require(((values.readable(tensor) <= 1) | (top != 1)).all(), tensor, *_IMAGE)
     return Plan(repairs, call=mended)
 
 

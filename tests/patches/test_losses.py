@@ -97,7 +97,7 @@ def test_labels_without_a_single_reading_keep_the_error(logits, notices):
     with refused("floating point type for target", "one-hot"):
         F.cross_entropy(logits, BITS)
     for ids in IDS[:, None], BITS * 2:
-        with refused("Integral", "Class ids"):
+        with refused("Integral", "class ids"):
             F.kl_div(logits, ids, reduction="sum")
     with stands(RuntimeError, match="Long"):
         F.cross_entropy(logits, IDS.float())

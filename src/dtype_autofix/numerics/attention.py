@@ -12,8 +12,8 @@ from dtype_autofix.numerics import casting, values
 OPERANDS = ("query", "key", "value")
 TABLE = {"nn.functional.scaled_dot_product_attention": "query key value attn_mask"}
 _ZEROS_AND_ONES = (
-    "the mask holds floats that are all 0 or 1. A float mask is added to the scores, so this one would hide nothing. "
-    "Pass it as bool: True attends in scaled_dot_product_attention, and hides in MultiheadAttention."
+    "the mask holds floats that are all 0 or 1. A float mask is added to the scores, so this one would hide nothing.",
+    "pass it as bool: True attends in scaled_dot_product_attention, and hides in MultiheadAttention.",
 )
 _hides_nothing = values.LastVerdict()
 
@@ -24,7 +24,7 @@ def require_additive(mask: Tensor) -> Tensor:
         return mask
     if _hides_nothing.of(whole := shards.local(mask), _is_of_zeros_and_ones) is False:
         return mask
-    return values.require(~_is_of_zeros_and_ones(whole), mask, _ZEROS_AND_ONES)
+    return values.require(~_is_of_zeros_and_ones(whole), mask, *_ZEROS_AND_ONES)
 
 
 def _is_of_zeros_and_ones(mask: Tensor) -> Tensor:
