@@ -29,5 +29,7 @@ def scaling_of(call: Call) -> information.Norm | None:
     if "group_norm" in name:
         return information.Norm((*dims[2:], len(dims)), eps, groups=call.get("num_groups"))
     if not call.get("training"):
-        return information.Norm((0, *dims[2:]), eps, running_variance=call.get("running_var"))
-    return information.Norm((0, *dims[2:]) if name in BATCH_NORMS else tuple(dims[2:]), eps)
+        return information.Norm((0, *dims[2:]), eps, running_variance=call.get("running_var"), is_by_feature=True)
+    if name in BATCH_NORMS:
+        return information.Norm((0, *dims[2:]), eps, is_by_feature=True)
+    return information.Norm(tuple(dims[2:]), eps)

@@ -7,7 +7,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dtype_autofix.authoring import Call, Change, Plan, before, casting, narrowing, on_refusal, operands, tensors_in
+from dtype_autofix.authoring import (
+    Call,
+    Change,
+    Plan,
+    before,
+    casting,
+    has_release,
+    narrowing,
+    on_refusal,
+    operands,
+    tensors_in,
+)
 
 _RECURRENT = {kind + suffix: "" for kind in ("lstm", "gru", "rnn_tanh", "rnn_relu") for suffix in ("", "_cell")}
 
@@ -53,4 +64,6 @@ def _is_mixed_on_the_cpu(*args: Any, **kwargs: Any) -> bool:
 
 def _cast_unchecked_input(call: Call) -> Plan | None:
     """Under autocast the layer makes no such check."""
-    return None if torch._C._is_any_autocast_enabled() else _cast_input_and_state(call)
+    plan = None if torch._C._is_any_autocast_enabled() else _cast_input_and_state(call)
+    # Before torch 2.1 there is no check, and the error that a program may expect is the builtin's.
+    return plan._replace(averts=(RuntimeError,)) if plan and has_release("torch", "<2.1") else plan

@@ -34,6 +34,9 @@ DESTROYED = [
     ("Unix times", nn.Conv1d(2, 2, 1), table(TIMES, NOISE).T[None]),
     ("Unix times", nn.LSTM(2, 2), table(TIMES, NOISE)[:, None]),
     ("Unix times", nn.Linear(1, 2), 1 + 1e-10 * torch.arange(60.0).double()[:, None]),
+    ("Unix times", nn.Linear(1, 2), 1.7e9 + torch.arange(86400.0).double()[:, None]),
+    ("Unix times", nn.Linear(2, 2), table(NOISE, 20240101 + torch.arange(60.0).double() % 31)),
+    ("magnify", nn.BatchNorm1d(30).to(BF16), table(*[NOISE] * 29, 2018 + torch.arange(60) % 6).float()),
     ("positions", nn.Linear(1, 2).to(BF16), torch.arange(1000.0, 1016)[:, None]),
     ("positions", nn.Linear(1, 2).to(HALF), torch.arange(9000.0, 9016).repeat(9000)[:, None]),
     ("magnify", nn.LayerNorm(64).to(BF16), PRICES[None]),
@@ -53,6 +56,8 @@ ROUNDED = [
     (nn.Conv1d(1, 2, 1).to(BF16), torch.arange(240.0, 256)[None, None]),
     (nn.LayerNorm(60).to(BF16), NOISE.float()[None] + 2000 * torch.eye(60)[0]),
     (nn.LayerNorm(60).to(BF16), torch.stack([torch.full((60,), 200.3), NOISE.float()])),
+    (nn.BatchNorm1d(4096).to(BF16), torch.randn(2, 4096, generator=torch.Generator())),
+    (nn.Linear(1, 2), 1.7e9 + 3600 * torch.arange(900.0).double()[:, None]),
     (nn.BatchNorm1d(1).to(BF16).eval(), NOISE[:1, None].float()),
     (nn.Linear(2, 2).to(BF16), torch.zeros(0, 2)),
 ]

@@ -13,8 +13,8 @@ from helpers import needs, passes, run_code
 
 NARROW, WIDE = torch.eye(2).bfloat16(), torch.eye(2)
 PRELUDE = """
-import contextlib, gc, logging, numpy, pytest, sys, torch, unittest
-ERRORS = (KeyError, RuntimeError)
+import asyncio, contextlib, gc, logging, numpy, pytest, sys, torch, unittest
+ERRORS, RETRY = (KeyError, RuntimeError), ("CUDNN_STATUS", "NCCL")
 def product(a, b): return a @ b
 def batched(a, b): return a[None].bmm(b[None])
 def layer(a): return torch.nn.Linear(2, 2)(a)
@@ -55,6 +55,9 @@ FALLBACKS = [
     "try: return layer(a)\nexcept RuntimeError as e: print(e)\na = b",
     "try: c = layer(a); works = True\nexcept RuntimeError as e: print(e)\nelse: return c",
     "try: return layer(a)\nexcept RuntimeError: torch.cuda.empty_cache(); layer(a.float())",
+    "try: c = layer(a)\nexcept RuntimeError: print('as expected')\nelse: raise AssertionError",
+    "try: return torch.nn.LSTM(2, 2)(b.double())\nexcept (RuntimeError, ValueError): pass",
+    "async def work(): return layer(a)\ntry: return asyncio.run(work())\nexcept RuntimeError: pass",
     # A catch-all that is silent, or that is about this fault.
     "try: return layer(a)\nexcept Exception: pass",
     "try: return layer(a)\nexcept: return None",
@@ -67,6 +70,8 @@ FALLBACKS = [
     "with pytest.raises(RuntimeError): return layer(a)",
     "kind = RuntimeError\nwith pytest.raises(kind): return layer(a)",
     "expectation = pytest.raises(RuntimeError)\nwith expectation: return layer(a)",
+    "with pytest.raises(RuntimeError) if a.numel() else contextlib.nullcontext(): return layer(a)",
+    "with pytest.raises(KeyError):\n  try: return layer(a)\n  except Exception as e: print(e)\n  raise KeyError",
     "with pytest.raises(KeyError): return translated(a, b)",
     "with pytest.raises(SystemExit):\n  try: return layer(a)\n  except RuntimeError: sys.exit(1)",
     "with unittest.TestCase().assertRaisesRegex(RuntimeError, 'a'): return layer(a)",
@@ -94,6 +99,12 @@ NO_FALLBACKS = [
     "try: return layer(a)\nexcept RuntimeError: torch.cuda.empty_cache(); return layer(a[:1])",
     "try: return layer(a)\nexcept RuntimeError as e:\n  if 'out of memory' in str(e): return layer(a[:1])",
     "try: return layer(a)\nexcept Exception: torch.cuda.empty_cache()",
+    "try: return layer(a)\nexcept RuntimeError: print('OOM, halving'); return layer(a[: 2 // 2])",
+    "try: return layer(a)\nexcept RuntimeError as e:\n  if any(text in str(e) for text in RETRY): return 0\n  raise",
+    "try: return layer(a)\nexcept RuntimeError as e:\n  if str(e).startswith('CUDA'): return 0\n  raise",
+    "for _ in 'ab':\n  try: return layer(a)\n  except RuntimeError as e: myLogger.warning(e); last = e\nraise last",
+    "try: return layer(a)\nexcept RuntimeError as e: sys.stdout.write('no'); shutil.rmtree(a)",
+    "try: return layer(a)\nexcept Exception: text = f'failed on {a.dtype}'; print(text)",
     "try: return layer(a)\nexcept Exception: logging.exception('failed'); return 500",
     "try: return layer(a)\nexcept Exception as e: return {'error': str(e)}",
     "try:\n  try: return layer(a)\n  except Exception as e: print(e); return 500\nexcept RuntimeError: pass",

@@ -199,3 +199,10 @@ def test_the_edit_of_a_padding_mask_saturates_it(notices):
     attention, x, padding = nn.MultiheadAttention(2, 1).half(), FLOATS.half(), torch.tensor([0, -1e9])
     attention(x, x, x, key_padding_mask=padding)
     assert "key_padding_mask=padding.clamp(min=torch.finfo(x.dtype).min).to(x.dtype)" in fix_in(notices)
+
+
+def test_a_module_that_an_installed_package_has_generated_is_not_the_users(notices, tmp_path):
+    (file := tmp_path / "generated.py").write_text("def forward(x): return x.new_ones(2, 2).float() @ x\n")
+    exec(compile(file.read_text(), str(file), "exec"), generated := {"__name__": "wrapt.generated"})
+    generated["forward"](torch.ones(2).double())
+    assert f" at {__file__}:" in notices[0] and "generated.py" not in notices[0]

@@ -3,10 +3,12 @@
 import collections
 import copy
 import enum
+import functools
 import inspect
 import os
 import pickle
 import threading
+import typing
 import warnings
 from unittest import mock
 
@@ -236,6 +238,16 @@ def test_an_enum_of_torchs_functions_keeps_its_members():
     assert [each.name for each in Pooling] == ["MEAN", "SUM", "LINEAR"] and Pooling(torch.mean) is Pooling.MEAN
     assert pickle.loads(pickle.dumps(Pooling.MEAN)) is Pooling.MEAN and Pooling.MEAN.value(torch.ones(2)) == 1
     assert inspect.isbuiltin(torch.mean) and repr(torch.mean).startswith("<built-in method mean")
+
+
+def test_yaml_writes_a_function_of_torch_as_its_name():
+    yaml = pytest.importorskip("yaml")
+    assert yaml.dump([torch.mean]) == "- !!python/name:torch.mean ''\n"
+    assert yaml.full_load(yaml.dump([torch.mean, F.linear])) == [torch.mean, F.linear]
+
+
+def test_a_function_of_torch_has_no_type_hints():
+    assert typing.get_type_hints(torch.mean) == typing.get_type_hints(functools.wraps(torch.mean)(lambda: 0)) == {}
 
 
 def test_a_deep_copy_of_a_tensors_method_stays_bound_to_it():

@@ -37,17 +37,23 @@ def build(target: Any, original: Function, name: str, namespace: dict[str, Any] 
     return dynamo.skip_frames_of(functools.update_wrapper(named, original))
 
 
-class Unbound:
+class _PosesAsABuiltinType(type):
+    @property  # type: ignore[misc]
+    def __mro__(cls) -> tuple[type, ...]:
+        """YAML's dumpers choose by this, and write a builtin as its name. As an object, it would make them fail."""
+        return BuiltinFunctionType.__mro__
+
+
+class Unbound(metaclass=_PosesAsABuiltinType):
     """Holds the wrapper of a builtin function, and like that builtin is no descriptor.
 
     As a class's attribute, a plain function would be given `self`, and an Enum would make no member of it.
     """
 
     __slots__ = ("__call__", "__dict__", "__weakref__")  # A call goes straight to the function in the slot.
-    __wrapped__: Function
 
     def __init__(self, wrapper: Function, original: Function) -> None:
-        self.__call__ = wrapper
+        self.__call__, self.__wrapped__ = wrapper, original
         functools.update_wrapper(self, original)
 
     @property  # type: ignore[misc]

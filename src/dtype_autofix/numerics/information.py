@@ -23,6 +23,8 @@ _MANY_VALUES = 5
 """Fewer may be close by chance, as two timesteps are."""
 _MOST_ROUNDING, _MOST_ROUNDING_IN_A_NORM = 0.1, 0.5
 """The RMS of the rounding error, over the standard deviation of the values."""
+_FEWEST_WHOLE_NUMBERS_LEFT = 0.75
+"""The share of large times or ids that has to stay apart in float32, however wide their range is."""
 _FLOAT64_NOISE = 32 * torch.finfo(torch.float64).eps
 """Values that are closer than this, such as the sums of probabilities, are meant to be one."""
 _OFFSET_FIRST = "subtract an offset, such as the first value, before you cast."
@@ -36,6 +38,8 @@ class Norm(NamedTuple):
     groups: int = 0
     """For a group norm, whose `dims` are those once the channels have been split into groups."""
     running_variance: Tensor | None = None
+    is_by_feature: bool = False
+    """Each channel is scaled over the whole batch."""
 
 
 class Loss(NamedTuple):
@@ -89,8 +93,14 @@ def _merges_in_float32(tensor: Tensor) -> Tensor:
         for rows in (row, *columns):
             for (piece,) in in_pieces([rows], dim=0) if values.can_be_read(rows) else [[rows]]:
                 is_large = (piece := piece.flatten(1)).abs().nan_to_num(0, 0).amax(1) > casting.LAST_WHOLE_FLOAT32
-                verdicts.append((is_large & _merges(piece, torch.float32)).any())
+                verdicts.append((is_large & (_merges(piece, torch.float32) | _many_ids_merge(piece))).any())
     return torch.stack(verdicts).any()
+
+
+def _many_ids_merge(rows: Tensor) -> Tensor:
+    distinct, are_whole = _count_distinct(rows), ~(rows.frac().abs() > 0).any(1)
+    many_merge = _count_distinct(rows.float()) < _FEWEST_WHOLE_NUMBERS_LEFT * distinct
+    return are_whole & (distinct >= _MANY_VALUES) & many_merge
 
 
 def _merges(rows: Tensor, dtype: torch.dtype) -> Tensor:
@@ -102,14 +112,19 @@ def _merges(rows: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _is_magnified(tensor: Tensor, dtype: torch.dtype, norm: Norm) -> Tensor:
+    """Tokens and patches are judged together, since some may be flat. A batch norm's features also count one by one."""
     tensor = tensor.unflatten(1, (norm.groups, -1)) if norm.groups else tensor
-    sampled = _sample(tensor, keep=None if norm.running_variance is None else 1)
+    sampled = _sample(tensor, keep=1 if norm.is_by_feature else None)
     error, variance = _error_and_variance(sampled, _rounded(sampled, dtype), norm.dims)
     if norm.running_variance is None:
         error = error * (sampled.amax(norm.dims) != sampled.amin(norm.dims))  # A flat row comes out as 0 either way.
     else:
         variance = norm.running_variance
-    return (error / (variance + norm.eps)).nanmean() > _MOST_ROUNDING_IN_A_NORM**2
+    ratios, most = error / (variance + norm.eps), _MOST_ROUNDING_IN_A_NORM**2
+    if not norm.is_by_feature:
+        return ratios.nanmean() > most
+    is_varied = _count_distinct(sampled.transpose(0, 1).flatten(1)) >= _MANY_VALUES
+    return (ratios.nanmean() > most) | (is_varied & (ratios > most)).any()
 
 
 def _rounded(tensor: Tensor, dtype: torch.dtype) -> Tensor:

@@ -14,13 +14,16 @@ from dtype_autofix.source.try_blocks import Handler
 
 _MEMORY = re.compile(r"out.?of.?memory|(?<![a-z])oom(?![a-z])|reduce_batch_size", re.IGNORECASE)
 _LOGS = re.compile(
-    r"(^|[._])(print|log|logger|logging|warn|warning|warnings|traceback|echo|report|capture_exception|stderr|tqdm)([._]|$)",
+    r"(^|[._])(p?print|log|[a-z]*logger|logging|warn(ings?)?|traceback|echo|report|capture_exception|std(err|out)|tqdm)"
+    r"([._]|$)",
     re.IGNORECASE,
 )
 _FREES_MEMORY = re.compile(r"empty_?cache|gc\.collect|zero_grad|clean_?up|(free|clear|release)_\w*(memory|cache)")
-_CASTS = re.compile(r"\.(float|double|half|bfloat16|long)\(\)|\btorch\.(b?float|u?int)\d|dtype")
+_CASTS = re.compile(r"\.(float|double|half|bfloat16|long)\(\)|\.type_as\(|\btorch\.(b?float|u?int)\d|dtype")
+_AS_TEXT = re.compile(r"\b(str|repr|format_exc)\(|\.args\b")
+_FAILS_A_TEST = re.compile(r"raise\b|assert False\b|(self|pytest)\.fail\(")
 _EXITS = ("exit", "quit", "_exit", "abort")
-_WAITS = ("sleep", "synchronize", "close")
+_TIDIES = ("sleep", "synchronize", "close", "terminate", "rmtree", "unlink", "destroy_process_group")
 
 
 class Raised(NamedTuple):
@@ -54,8 +57,9 @@ def read(handler: Handler, raised: Raised) -> Body:
     if ends == {"raise"}:
         return Body(_raised_by(run.raises[-1], handler, raised), False, False, False, False)
     logs = [each for each in run.statements if _calls(each, _LOGS)]
-    others = [each for each in run.statements if each not in logs]
-    frees_memory = run.asks_about_memory or any(_calls(each, _FREES_MEMORY) for each in others)
+    others = [each for each in run.statements if each not in logs and not _is_a_text(each)]
+    is_about_memory = run.asks_about_memory or any(_MEMORY.search(ast.unparse(each)) for each in logs)
+    frees_memory = is_about_memory or any(_calls(each, _FREES_MEMORY) for each in others)
     only_goes_on = all(run.only_goes_on(each) or (frees_memory and _retries(each, handler.block)) for each in others)
     return Body(
         passes_on=None,
@@ -73,7 +77,7 @@ class _Run:
         self.statements: list[ast.stmt] = []
         self.raises: list[ast.stmt] = []
         self.asks_about_memory = self.knows_the_message = False
-        self._message = message
+        self._message, self._globals = message, handler.statement.global_variables
         self._error = rf"\b{handler.error_name or '$^'}\b|format_exc\(|exc_info\("
         """A regular expression for the handler's ways of writing the error. It grows with each alias."""
 
@@ -113,7 +117,8 @@ class _Run:
         return {"jump"} if isinstance(statement, (ast.Return, ast.Continue, ast.Break)) else {"end"}
 
     def _is_the_message(self, node: ast.expr) -> bool:
-        is_text = isinstance(node, ast.JoinedStr) or re.search(r"\b(str|repr|format_exc)\(|\.args\b", ast.unparse(node))
+        """The error itself counts too, as when a loop of retries keeps the last one."""
+        is_text = isinstance(node, (ast.JoinedStr, ast.Name)) or _AS_TEXT.search(ast.unparse(node))
         return bool(is_text) and self.mentions_the_error(node)
 
     def _truth(self, test: ast.expr) -> bool | None:
@@ -125,18 +130,31 @@ class _Run:
             values, decisive = list(map(self._truth, test.values)), isinstance(test.op, ast.Or)
             return decisive if decisive in values else None if None in values else not decisive
         is_about_memory = bool(_MEMORY.search(ast.unparse(test)))
-        if not isinstance(test, ast.Compare):
-            self.asks_about_memory |= is_about_memory
-            return False if is_about_memory else None
-        text = getattr(test.left, "value", None)
-        if not isinstance(test.ops[0], (ast.In, ast.NotIn)) or not isinstance(text, str):
-            return None
-        if not is_about_memory and not self.mentions_the_error(test.comparators[0]):
-            return None
-        is_in_the_message = text.lower() in self._message
         self.asks_about_memory |= is_about_memory
+        texts = self._texts_sought(test)
+        if not texts or not (is_about_memory or self.mentions_the_error(test)):
+            return False if is_about_memory and not isinstance(test, ast.Compare) else None
+        is_in_the_message = any(text.lower() in self._message for text in texts)
         self.knows_the_message |= is_in_the_message
-        return is_in_the_message == isinstance(test.ops[0], ast.In)
+        return is_in_the_message != (isinstance(test, ast.Compare) and isinstance(test.ops[0], ast.NotIn))
+
+    def _texts_sought(self, test: Any) -> list[str]:
+        """Those of `"a" in message`, `message.startswith("a")` and `any(text in message for text in TEXTS)`."""
+        name = last_name(test.func) if isinstance(test, ast.Call) and test.args else ""
+        if isinstance(test, ast.Compare) and isinstance(test.ops[0], (ast.In, ast.NotIn)):
+            sought = test.left
+        elif name == "startswith":
+            sought = test.args[0]
+        elif name == "any" and isinstance(test.args[0], ast.GeneratorExp):
+            sought = test.args[0].generators[0].iter
+        else:
+            return []
+        try:
+            value = ast.literal_eval(sought)
+        except ValueError:
+            value = lookups.value_of(sought, self._globals)
+        texts = list(value) if type(value) in (list, tuple, set, frozenset) else [value]
+        return texts if all(type(text) is str for text in texts) else []
 
     def only_goes_on(self, statement: Any) -> bool:
         """Whether the statement leaves the program nothing to go by but a count, or the error itself."""
@@ -145,11 +163,16 @@ class _Run:
         if isinstance(statement, ast.Return):
             return getattr(statement.value, "value", statement.value) is None
         if isinstance(statement, ast.Expr):
-            is_tidying = _calls(statement, _FREES_MEMORY) or last_name(_call_in(statement)) in _WAITS
+            is_tidying = _calls(statement, _FREES_MEMORY) or last_name(_call_in(statement)) in _TIDIES
             return is_tidying or self.mentions_the_error(statement)
         if isinstance(statement, ast.AugAssign):
             return isinstance(statement.value, ast.Constant)
         return isinstance(statement, ast.Assign) and self._is_the_message(statement.value)
+
+
+def _is_a_text(statement: ast.stmt) -> bool:
+    """A message that is put together for a log may name a dtype, and changes none."""
+    return isinstance(statement, ast.Assign) and isinstance(statement.value, ast.JoinedStr)
 
 
 def _call_in(statement: ast.stmt) -> Any:
@@ -174,8 +197,11 @@ def _retries(statement: Any, block: Any) -> bool:
 
 
 def _records_success(block: Any) -> bool:
-    """As in `try: probe(); works = True`. There the program learns from the error, even if its handler only logs."""
-    values = (getattr(each, "value", None) for each in (*block.body, *block.orelse))
+    """As in `works = True` or `else: raise`. There the program learns from the error, even if its handler only logs."""
+    statements = [*block.body, *block.orelse]
+    if _FAILS_A_TEST.match(ast.unparse(statements[-1])):
+        return True
+    values = (getattr(each, "value", None) for each in statements)
     return any(isinstance(value, ast.Constant) and value.value is True for value in values)
 
 

@@ -20,6 +20,8 @@ from dtype_autofix.source.try_blocks import Handler
 
 _EXPECTS = "expects this error"
 _EXPECTING_CLASSES = ("RaisesExc", "RaisesContext", "_AssertRaisesContext")
+_HAND_ERRORS_ON = ("torch", "asyncio")
+"""What these catch, they raise again to their caller."""
 _MOST_INSTRUCTIONS = 8192
 
 
@@ -34,7 +36,7 @@ class _Instruction:
 
     def __init__(self, statement: Statement) -> None:
         self.code, self.is_thin = statement.f_code, statements.is_thin(statement)
-        self.is_torchs = statement.module.partition(".")[0] == "torch"
+        self.hands_errors_on = statement.module.partition(".")[0] in _HAND_ERRORS_ON
         # A comprehension or a function of NumPy has no handler that was written with this call in mind.
         self.handlers = [] if self.is_thin else try_blocks.handlers_around(statement)
         self.contexts = [] if self.is_thin else try_blocks.context_variables(statement)
@@ -53,7 +55,7 @@ def find(raised: Raised, is_an_operator: bool) -> Expectation | None:
         instruction = _instructions.get((id(frame.f_code), frame.f_lasti)) or _read(frame)
         if instruction.contexts and _holds_an_assertion(frame, instruction.contexts):
             return Expectation("", is_of_a_test=True)
-        if instruction.handlers and (is_own_statement or not instruction.is_torchs):
+        if instruction.handlers and (is_own_statement or not instruction.hands_errors_on):
             keeper, raised, is_decided = _follow(instruction, raised, is_own_statement, is_decided)
             if keeper:
                 return _expectation_of(keeper)
@@ -76,7 +78,8 @@ def _follow(
     """Take the error through one frame. Return the handler that keeps it, what goes on, and whether it was caught."""
     passed = None
     for handler in instruction.handlers:
-        if handler.block is passed or not handler.takes(raised.classes):
+        # A library that has caught the error may raise another for it later, as scikit-learn does after its fits.
+        if handler.block is passed or not (handler.takes(raised.classes) or (is_decided and handler.is_an_assertion)):
             continue
         if handler.is_an_assertion:
             return handler, raised, True

@@ -63,6 +63,8 @@ def _distance(file: str, module: str) -> int:
             return _LIBRARY
     import sysconfig  # It is slow to import, and a healthy program never gets here.
 
+    if "." in module:  # A package may write modules of its own elsewhere, as PyG does in the temporary folder.
+        file = getattr(sys.modules.get(module.partition(".")[0]), "__file__", None) or file
     if "site-packages" in file or "dist-packages" in file or os.path.dirname(file) == sysconfig.get_path("scripts"):
         return _INSTALLED
     return _LIBRARY if file.startswith(os.path.dirname(os.__file__) + os.sep) else _USER

@@ -76,8 +76,10 @@ def _handlers_in_source(statement: Statement) -> Iterator[Handler]:
             classes = class_names(clause.type, statement) if clause.type else CATCH_ALLS
             yield Handler(statement, block, clause.lineno, text, classes, clause.body, clause.name)
         for item in reversed(getattr(block, "items", ())):
-            if isinstance(item.context_expr, ast.Call):
-                yield from _handlers_of_a_context(statement, item.context_expr)
+            context = item.context_expr
+            for each in (context.body, context.orelse) if isinstance(context, ast.IfExp) else [context]:
+                if isinstance(each, ast.Call):
+                    yield from _handlers_of_a_context(statement, each)
 
 
 def _handlers_of_a_context(statement: Statement, context: ast.Call) -> Iterator[Handler]:
