@@ -24,7 +24,7 @@ def changes(module: ModuleType) -> list[Change]:
 def _may_be_misread(
     query: Any = None, key: Any = None, value: Any = None, attn_mask: Any = None, *_: Any, **__: Any
 ) -> bool:
-    if not (isinstance(attn_mask, torch.Tensor) and isinstance(query, torch.Tensor)):
+    if attn_mask is None or not (isinstance(attn_mask, torch.Tensor) and isinstance(query, torch.Tensor)):
         return False
     if attn_mask.dtype is torch.float32 and query.dtype is not torch.float32:
         return query.is_cuda or query.dtype is torch.float64

@@ -21,9 +21,7 @@ _NO_OPERANDS = (None,)
 @dynamo.skip_frames_of
 def may_apply(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     """Whether a mode is on, or an argument has a `__torch_function__`."""
-    if (
-        len(args) == 1 and issubclass(type(args[0]), _SEQUENCES) and "out" not in kwargs
-    ):  # As torch.cat is called in each layer.
+    if len(args) == 1 and type(args[0]) in _SEQUENCES and "out" not in kwargs:  # As torch.cat is called in each layer.
         return has_torch_function(args[0] or _NO_OPERANDS)
     values = (*args, *kwargs.values()) if kwargs else args
     for value in values:
