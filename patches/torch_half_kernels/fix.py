@@ -24,7 +24,6 @@ from dtype_autofix.authoring import (
     spellings,
     tensors_in,
     tracers,
-    view_copies,
 )
 
 from . import constructors, sparse, tables
@@ -101,6 +100,8 @@ def _widen(call: Call) -> Plan | None:
     casts = operands.casts(call, torch.float32)
     if call.function.__name__ != "view_as_complex":
         return Plan([repair], replayed_casts=casts)
+    from dtype_autofix.authoring import view_copies  # A healthy program does not pay for this import.
+
     view_copies.require_unnoticed(operands.first_of(call), is_an_array=False)
     return Plan([repair], call=call.with_casts(casts))  # No replay: a helper's next caller may write to the result.
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from dtype_autofix.authoring import Call, Change, Plan, Repair, casting, on_refusal, view_copies
+from dtype_autofix.authoring import Call, Change, Plan, Repair, casting, on_refusal
 
 
 def changes(module: ModuleType) -> list[Change]:
@@ -18,6 +18,8 @@ def _as_float32(call: Call) -> Plan | None:
     tensor = call.get("self")
     if not casting.is_plain(tensor) or tensor.dtype is not torch.bfloat16:
         return None
+    from dtype_autofix.authoring import view_copies  # A healthy program does not pay for this import.
+
     view_copies.require_unnoticed(tensor, is_an_array=True)
     subject = "a tensor that goes to NumPy, as a read-only copy"
     repair = Repair(subject, torch.bfloat16, torch.float32, is_a_mismatch=False)

@@ -8,7 +8,7 @@ import sys
 from collections import defaultdict
 from collections.abc import Iterable
 from types import BuiltinFunctionType, FunctionType
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -39,8 +39,6 @@ class Builtin(targets.Target):
         self.original, self.path = original, f"Tensor.{name}" if is_a_method else own_name
         self.places = (not is_a_method and _places(original, is_a_variable_function)) or [(owner, name)]
         self.wrapper = wrapper.build(self, original, self.path)
-        if type(original) is BuiltinFunctionType:
-            self.wrapper = cast("Function", wrapper.Unbound(self.wrapper, original))
         home, name_at_home = self.places[0]
         # pickle and fx find a function by these.
         self.wrapper.__module__ = "torch._tensor" if is_a_method else home.__name__

@@ -11,7 +11,6 @@ from dtype_autofix.core.callsites import site_at
 from dtype_autofix.core.events import Concern, Fault, Repair
 from dtype_autofix.core.public import StrictModeError
 from dtype_autofix.core.tensors import is_layer, is_tensor, tensors_in
-from dtype_autofix.edits import wording
 from dtype_autofix.edits.casts import Cast
 from dtype_autofix.intercept.calls import Call, Plan, Rule
 from dtype_autofix.intercept.guard import FAILED, guarded
@@ -44,6 +43,8 @@ def build_fault(patch: str, repair: Repair, plan: Plan, call: Call) -> Fault:
 
 
 def _word(fault: Fault, repair: Repair, call: Call, plan: Plan) -> Fault:
+    from dtype_autofix.edits import wording  # A healthy program does not pay for this import.
+
     casts = _casts_of(plan, repair, call)
     fault = wording.with_layer_and_edit(fault, casts)
     for subscriber in operand_subscribers:

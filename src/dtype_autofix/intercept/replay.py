@@ -6,7 +6,7 @@ This is the hot path of a repaired program, so it asks no rule.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,8 +16,10 @@ from dtype_autofix.core import events
 from dtype_autofix.intercept import fallbacks, faults
 from dtype_autofix.intercept.calls import UNTOUCHED, Call, Function, Plan, Rule
 from dtype_autofix.intercept.guard import is_out_of_memory
-from dtype_autofix.source.handler_bodies import Raised
 from dtype_autofix.source.stack import Position
+
+if TYPE_CHECKING:
+    from dtype_autofix.source.handler_bodies import Raised
 
 _MOST_KEYS = 1024
 _MISSES_THAT_COST_A_REFUSAL = 32

@@ -104,7 +104,7 @@ def put(place: Place, function: Any) -> None:
     if isinstance(owner, dict):
         owner[name] = function
         return
-    *_, current = wrapt.resolve_path(owner, name)
+    current = wrapt.resolve_path(owner, name)[-1] if isinstance(owner, type) else None
     decorator: Any = type(current) if isinstance(current, (classmethod, staticmethod)) else None
     wrapt.apply_patch(owner, name, decorator(function) if decorator else function)
 

@@ -34,7 +34,9 @@ def build(target: Any, original: Function, name: str, namespace: dict[str, Any] 
     # Each wrapper gets code of its own, since dynamo tells functions apart by their code.
     code = wrapper.__code__.replace(co_name=name)
     named = FunctionType(code, namespace or globals(), name, None, wrapper.__closure__)
-    return dynamo.skip_frames_of(functools.update_wrapper(named, original))
+    holder = Unbound(named, original) if type(original) is BuiltinFunctionType else named
+    dynamo.skip_frames_of(named)
+    return functools.update_wrapper(holder, original)
 
 
 class _PosesAsABuiltinType(type):
@@ -54,7 +56,6 @@ class Unbound(metaclass=_PosesAsABuiltinType):
 
     def __init__(self, wrapper: Function, original: Function) -> None:
         self.__call__, self.__wrapped__ = wrapper, original
-        functools.update_wrapper(self, original)
 
     @property  # type: ignore[misc]
     def __class__(self) -> Any:
