@@ -20,11 +20,11 @@ from dtype_autofix.core import gates, registry
 TOOLS = Path(__file__).resolve().parent
 COST_BAR, NOISE = 2.5, 0.03
 FAULTS = ("an integer mask", "float32 embeddings")
-# No edit of the user's can mend these: they change weights or state, or the bug is in a library.
+# fix has no edit for these: they change weights or state, the bug is in a library, or the operand is no tensor.
 BEYOND_AN_EDIT = """
     adapters_fp32_weights deepspeed_bloom_mask deepspeed_zero_nonfinite transformers_dtype_names transformers_json
     transformers_save_dtype torch_autocast_cache torch_bf16_master_weights torch_fp16_master_weights torch_fsdp_4bit
-    torch_grad_scaler torch_mask_arithmetic
+    torch_grad_scaler torch_mask_arithmetic torch_ml_dtypes
 """
 
 
