@@ -51,7 +51,8 @@ def _check_numbers(call: Call) -> None:
 
 
 def _note_origin(call: Call) -> None:
-    origins.table.set(call.result, origins.Origin(call.result.dtype, places.here(), "from a buffer"))
+    with torch._C.DisableTorchFunction():
+        origins.table.set(call.result, origins.Origin(call.result.dtype, places.here(), "from a buffer"))
 
 
 def _pause(call: Call) -> Plan:

@@ -68,10 +68,8 @@ class Builtin(targets.Target):
 
     def precheck(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         # A mode or a subclass goes first. If it makes the call, the call comes by here again.
-        if overrides.may_apply(args, kwargs):
-            if self._dispatches_by_name or self.path in _HIDDEN_FROM_MODES:
-                return UNTOUCHED
-            return overrides.call(self.wrapper, self.original, args, kwargs)
+        if self._is_overridden(args, kwargs):
+            return UNTOUCHED if self._dispatches_by_name else overrides.call(self.wrapper, self.original, args, kwargs)
         if self._replays.known:
             # Where there are other rules, the mended call may be theirs.
             outcome = self._replays.run(self.wrapper if self.rules[1:] else self.original, args, kwargs)
@@ -81,7 +79,7 @@ class Builtin(targets.Target):
         return dispatch.run_before_rules(self.rules, Call(self.original, args, kwargs, _tracer_of(args, kwargs)))
 
     def repair(self, args: tuple[Any, ...], kwargs: dict[str, Any], error: Exception) -> Any:
-        if overrides.may_apply(args, kwargs) and self.path not in _HIDDEN_FROM_MODES:
+        if self._is_overridden(args, kwargs):
             return UNTOUCHED
         call = Call(self.original, args, kwargs, _tracer_of(args, kwargs))
         if call.tracer == "checkpoint" and tracers.is_checkpointings_own(error):
@@ -89,6 +87,9 @@ class Builtin(targets.Target):
         if call.tracer:
             guarded("the test for tracers", tracers.drop_refused_node)
         return dispatch.repair(self.rules, call, error, self._add_replay)
+
+    def _is_overridden(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        return self.path not in _HIDDEN_FROM_MODES and overrides.may_apply(args, kwargs)
 
     def _add_replay(self, call: Call, rule: Rule, plan: Plan) -> None:
         self._replays.add(call, rule, plan)
