@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
-from dtype_autofix.authoring import Call, Change, Concern, optimizers, values, warn_of
+from dtype_autofix.authoring import Call, Change, Diagnostic, optimizers, values, warn_of
 
 from . import PATCH
 from .sample import Sample, is_adam
@@ -117,5 +117,5 @@ def _give_verdict(optimizer: Any, measurement: _Measurement) -> None:
             "learning rate, so the model learns far less than it should. Nothing has been changed."
         )
         by_hand = PATCH.advice.by_hand + (_OPT_IN if optimizers.stock_class_of(optimizer) else "")
-        concern = Concern("warning", "the trainable weights", torch.bfloat16, message, by_hand)
-        warn_of(PATCH.id, concern, may_be_meant=True)
+        diagnostic = Diagnostic("warning", "the trainable weights", torch.bfloat16, message, by_hand)
+        warn_of(PATCH.id, diagnostic, may_be_meant=True)

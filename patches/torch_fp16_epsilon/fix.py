@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
-from dtype_autofix.authoring import Call, Change, Concern, epsilon, optimizers, warn_of
+from dtype_autofix.authoring import Call, Change, Diagnostic, epsilon, optimizers, warn_of
 
 from . import PATCH
 
@@ -33,6 +33,6 @@ def _warn(call: Call) -> None:
         f"{type(optimizer).__name__} is about to ruin float16 weights with no error, because its second moment and "
         f"its eps are both 0 in float16. Not repaired: {reason}"
     )
-    concern = Concern("warning", "the trainable weights", torch.float16, message)
-    warn_of(PATCH.id, concern)
+    diagnostic = Diagnostic("warning", "the trainable weights", torch.float16, message)
+    warn_of(PATCH.id, diagnostic)
     _warned[optimizer] = True

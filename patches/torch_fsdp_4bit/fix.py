@@ -17,9 +17,9 @@ from dtype_autofix.authoring import (
     PREFIX,
     Call,
     Change,
-    Concern,
     Decline,
     DeliberateError,
+    Diagnostic,
     Plan,
     Repair,
     before,
@@ -128,8 +128,8 @@ def _own_unit(child: nn.Module, state: Any, precision: Any, arguments: dict[str,
 
 
 def _warn(message: str) -> None:
-    concern = Concern("warning", "packed 4-bit weights", torch.uint8, message)
-    warn_of(PATCH.id, concern)
+    diagnostic = Diagnostic("warning", "packed 4-bit weights", torch.uint8, message)
+    warn_of(PATCH.id, diagnostic)
 
 
 def _check_for_a_late_cast(call: Call) -> None:

@@ -79,7 +79,7 @@ def _widen_integers(call: Call, source: torch.dtype, destination: torch.dtype) -
 
 def _plan(repair: Repair, call: Call, cast: Function, is_too_narrow: bool) -> Plan:
     """`is_too_narrow` is about the destination as a total. A plain write only has to hold each value."""
-    casts = {call.names[-1]: cast}
+    repair, casts = repair._replace(is_of_a_write=True), {call.names[-1]: cast}
     if is_too_narrow and _adds(call):
         return totals.plan(repair, call, casts, _free_dims(call))
     return Plan([repair], replayed_casts=casts)

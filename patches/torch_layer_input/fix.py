@@ -64,8 +64,8 @@ def _is_mixed(input: Any, weight: Any) -> bool:
 def _cast_inputs(call: Call, names: tuple[str, ...] = (*_INPUTS, "bias")) -> Plan | None:
     weight = _weight_of(call)
     odd = {name: call.get(name).dtype for name in names if _is_mixed(call.get(name), weight)}
-    subjects = {"a layer's bias" if name == "bias" else "a layer's input": dtype for name, dtype in odd.items()}
-    repairs = [casting.repair_of(subject, dtype, weight.dtype) for subject, dtype in subjects.items()]
+    found = {"bias" if name == "bias" else "input": dtype for name, dtype in odd.items()}
+    repairs = [casting.repair_of_layer(operand, dtype, weight.dtype) for operand, dtype in found.items()]
     if not odd:
         return None
     norm = norms.scaling_of(call)
@@ -80,7 +80,7 @@ def _cast_inputs(call: Call, names: tuple[str, ...] = (*_INPUTS, "bias")) -> Pla
 def _cast_input_of_a_product(call: Call) -> Plan | None:
     input, weight = call.get("input"), call.get("weight")
     if casting.is_float(input) and casting.is_complex(weight):
-        repair = casting.repair_of("a layer's input", input.dtype, weight.dtype)
+        repair = casting.repair_of_layer("input", input.dtype, weight.dtype)
         return None if repair.lossy else Plan([repair], call=call.replace(input=input.to(weight.dtype)))
     return _cast_inputs(call)
 

@@ -24,7 +24,7 @@ def _cast_mask(call: Call) -> Plan | None:
         return None
     if mask.dtype is query.dtype:
         return None
-    repair = casting.repair_of("a layer's attention mask", mask.dtype, query.dtype)
+    repair = casting.repair_of_layer("attention mask", mask.dtype, query.dtype)
     repair = repair._replace(cast=attention.saturating_template)
     return Plan([repair], replayed_casts={"mask": functools.partial(_saturated, query.dtype)})
 
@@ -44,5 +44,5 @@ def _cast_source(call: Call) -> Plan | None:
     if not (casting.is_float(values) and casting.is_float(weight)) or source.dtype is weight.dtype:
         return None
     cast = narrowing.to(weight.dtype, call)(values)
-    repair = casting.repair_of("a layer's input", source.dtype, weight.dtype)
+    repair = casting.repair_of_layer("input", source.dtype, weight.dtype)
     return Plan([repair], call=call.replace(src=cast if values is source else source.to(weight.dtype)))

@@ -50,9 +50,9 @@ def _cast_input_and_state(call: Call) -> Plan | None:
         return None
     place = _place_of_the_weights(call.args)
     dtype, repairs = next(tensors_in(call.args[place])).dtype, []
-    for subject, value in ("a layer's input", call.args[0]), ("a layer's state", call.args[place - 1]):
+    for operand, value in ("input", call.args[0]), ("state", call.args[place - 1]):
         found = {each.dtype for each in tensors_in(value) if each.is_floating_point()} - {dtype}
-        repairs += [casting.repair_of(subject, each, dtype) for each in found]
+        repairs += [casting.repair_of_layer(operand, each, dtype) for each in found]
     return Plan(repairs, replayed_casts=operands.casts(call, dtype, range(place))) if repairs else None
 
 

@@ -15,8 +15,8 @@ import torch
 from dtype_autofix.authoring import (
     Call,
     Change,
-    Concern,
     Decline,
+    Diagnostic,
     Function,
     Plan,
     Repair,
@@ -126,7 +126,7 @@ def _explain_in_backward(call: Call, reason: str) -> None:
     """An error from backward passes through no wrapper, so its reason is given just before it."""
     if call.tracer not in ("graph", "jit"):
         message = f"backward is about to refuse this loss's target. Not repaired: {reason}"
-        concern = Concern(
+        diagnostic = Diagnostic(
             "warning", "a loss's target", call.get("target").dtype, message, "scale or recode the target."
         )
-        call.result.grad_fn.register_prehook(lambda _: warn_of(PATCH.id, concern))
+        call.result.grad_fn.register_prehook(lambda _: warn_of(PATCH.id, diagnostic))

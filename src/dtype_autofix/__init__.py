@@ -16,36 +16,54 @@ if TYPE_CHECKING:
     from types import ModuleType
     from typing import Any
 
+    from dtype_autofix.blocks import DiagnoseBlock
     from dtype_autofix.core.public import PatchStatus, Status, StrictModeError
+    from dtype_autofix.reports.report import Finding, Report
 
-__all__ = ["PatchStatus", "Status", "StrictModeError", "install", "status"]
+__all__ = ["Finding", "PatchStatus", "Report", "Status", "StrictModeError", "diagnose", "install", "status"]
 __version__ = "0.3.0"
 
 _OFF = ("off", "0", "false", "no")
 _watched: "set[str]" = set()
-_install_was_called = False
+_install_was_called = _is_installed = False
 
 
 def install() -> None:
     """Start the package. The .pth file calls this; call it yourself only where no .pth file runs."""
-    global _install_was_called
+    global _install_was_called, _is_installed
     _install_was_called = True
     is_off = os.environ.get("DTYPE_AUTOFIX", "").strip().lower() in _OFF
-    if _finder in sys.meta_path or (is_off and not os.environ.get("DTYPE_AUTOFIX_FINDINGS")):
+    session = os.environ.get("DTYPE_AUTOFIX_SESSION", "")
+    if _is_installed or (is_off and not session):
         return
+    _is_installed = True
     # A patch's folder is named <library>_<fault>, so the libraries are known without importing any patch.
     _watched.update(name.partition("_")[0] for name in os.listdir(_patches_folder()) if name[0] not in "_.")
     sys.meta_path.insert(0, _finder)
-    # `fix` seeds the generators before the program can.
-    if not _watched.isdisjoint(sys.modules) or os.environ.get("DTYPE_AUTOFIX_FIX_RECORDS"):
+    if session.startswith("fix:"):  # Before the program starts, so that its own seeds win.
+        from dtype_autofix.fix import seeds
+
+        seeds.seed_python()
+        _watched.add("numpy.random")
+    if not _watched.isdisjoint(sys.modules):
         _hand_to_engine(None)
+
+
+def diagnose(*, precision: bool = False) -> "DiagnoseBlock":
+    """Watch the operators of a `with` block, which is given a `Report` of where its numbers went wrong.
+
+    With `precision`, also measure how far the half-precision results are from float32.
+    """
+    from dtype_autofix.blocks import DiagnoseBlock
+
+    return DiagnoseBlock(precision)
 
 
 def status() -> "Status":
     """What is applied in this process and what has fired, as data that `json.dumps` accepts."""
     from dtype_autofix import startup
 
-    return startup.status(_finder in sys.meta_path)
+    return startup.status(_is_installed)
 
 
 if not TYPE_CHECKING:  # A type checker would take any name for an attribute.
@@ -53,9 +71,10 @@ if not TYPE_CHECKING:  # A type checker would take any name for an attribute.
     def __getattr__(name):
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        from dtype_autofix.core import public
+        from importlib import import_module
 
-        return getattr(public, name)
+        home = "reports.report" if name in ("Finding", "Report") else "core.public"
+        return getattr(import_module(f"{__name__}.{home}"), name)
 
 
 def _patches_folder() -> str:
@@ -70,7 +89,7 @@ def _hand_to_engine(module: "ModuleType | None") -> None:
     try:
         from dtype_autofix import startup
 
-        startup.library_imported(module, _watched)
+        startup.library_imported(module, _watched, _is_installed)
     except Exception as error:  # A broken install of this package must not break the user's import.
         if _watched:
             print(f"dtype-autofix: could not start, so nothing is repaired: {error!r}", file=sys.stderr)

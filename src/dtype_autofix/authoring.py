@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from dtype_autofix.context import dynamo
 from dtype_autofix.core import wordings
 from dtype_autofix.core.engine import Change
-from dtype_autofix.core.events import PREFIX, Concern, Repair, dtype_name, size_in_words
+from dtype_autofix.core.events import PREFIX, Diagnostic, Repair, dtype_name, size_in_words
 from dtype_autofix.core.gates import has_release
 from dtype_autofix.core.registry import Advice, Patch
 from dtype_autofix.core.tensors import tensors_in
@@ -60,7 +60,7 @@ __all__ = [  # noqa: RUF022 (grouped by use)
     # What a rule is given, and what it returns or raises.
     "Call", "Function", "Plan", "Repair", "Decline", "DeliberateError", "RetryInOuterRule",
     # What is said outside a plan.
-    "announce", "announce_later", "warn_of", "Concern", "PREFIX", "dtype_name", "size_in_words",
+    "announce", "announce_later", "warn_of", "Diagnostic", "PREFIX", "dtype_name", "size_in_words",
     # What is going on around the call.
     "autocast", "dynamo", "shards", "tracers", "stack", "fallbacks",
     # Arithmetic that several patches share.

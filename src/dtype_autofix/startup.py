@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import threading
 from types import ModuleType
 from typing import cast
@@ -9,52 +10,67 @@ from typing import cast
 from dtype_autofix.advice import crashes
 from dtype_autofix.core import engine, events, registry
 from dtype_autofix.core.public import Status
+from dtype_autofix.core.settings import SessionRequest, Settings
+from dtype_autofix.intercept import targets
+from dtype_autofix.intercept.hooks import PERMANENT
 from dtype_autofix.output import counts, notices
 
 _first_call = threading.Lock()
 
 
-def library_imported(module: ModuleType | None, watched: set[str]) -> None:
+def library_imported(module: ModuleType | None, watched: set[str], is_installed: bool) -> None:
     """`watched` is the import hook's set of module names. The engine adds the ones that the patches need."""
     settings = registry.current_settings()
-    if settings.mode == "off" and not settings.findings_file:
-        return
     engine.watch_through(watched)
-    if _first_call.acquire(blocking=False):
-        events.warning_subscribers.append(notices.warn)
-        events.fault_subscribers.extend([counts.add, notices.announce])
-        if settings.log_folder:
-            from dtype_autofix.output import log
-
-            events.fault_subscribers.append(log.add)
-        for problem in registry.problems():
-            events.internal_warning(problem)
-        crashes.watch()
-        if settings.findings_file:
-            engine.when_imported("torch", _start_diagnose)
-        if settings.fix_file:
-            from dtype_autofix.fix.watch import process
-
-            process.watch()
-        engine.when_imported("torch", _register_wrappers)  # Last, since diagnose wraps builtins too.
+    if is_installed and (settings.mode != "off" or settings.session) and _first_call.acquire(blocking=False):
+        _start(settings)
     engine.modules_imported(module)
 
 
-def _start_diagnose(torch: ModuleType) -> None:
-    from dtype_autofix.diagnose import start
+def _start(settings: Settings) -> None:
+    engine.start_patching()
+    events.warning_subscribers.append(notices.warn)
+    events.fault_subscribers.extend([counts.add, notices.announce])
+    if settings.log_folder:
+        from dtype_autofix.output import log
 
-    start.watch_this_process()
+        events.fault_subscribers.append(log.add)
+    for problem in registry.problems():
+        events.internal_warning(problem)
+    crashes.watch()
+    engine.when_imported("torch", _register_wrappers)
+    if request := settings.session:
+        if request.kind == "fix":
+            from dtype_autofix.fix import seeds
+
+            engine.when_imported("numpy.random", seeds.seed_numpy)
+        engine.when_imported("torch", lambda torch: _open_session(request))
 
 
 def _register_wrappers(torch: ModuleType) -> None:
-    from dtype_autofix.compilers import graphs, originals, tables, torchscript, tracer_starts  # They need torch.
-    from dtype_autofix.intercept import bound_methods
+    from dtype_autofix.compilers import registration, tracer_starts  # They need torch.
 
-    if originals.by_wrapper():
+    if targets.wrapped_builtins():
         tracer_starts.watch()
-        bound_methods.keep_bound_in_copies()
-        for compiler in tables, torchscript, graphs:
-            compiler.register_wrappers()
+        registration.register_wrappers(PERMANENT)
+
+
+@functools.cache  # torch may be reloaded.
+def _open_session(request: SessionRequest) -> None:
+    """Start watching a process of `dtype-autofix diagnose` or `fix`. The session closes itself at exit."""
+    from dtype_autofix.recording.sinks import RecordFolder
+
+    folder = RecordFolder(request.folder)
+    if request.kind == "fix":
+        from dtype_autofix.fix.trace import tracer
+
+        tracer.start(folder.append)
+    else:
+        from dtype_autofix.diagnosis import collector
+        from dtype_autofix.reports import live
+
+        sink = functools.partial(live.print_log_and_store, folder.append)
+        collector.start_recording(folder, sink, has_precision=request.kind == "precision")
 
 
 def status(is_installed: bool) -> Status:

@@ -13,22 +13,20 @@ import threading
 import traceback
 from collections.abc import Callable
 from types import ModuleType, TracebackType
-from typing import Any
 
-from dtype_autofix.core import engine
-from dtype_autofix.intercept import targets
 from dtype_autofix.intercept.calls import AFTER, BEFORE, Call, Function, Plan
 from dtype_autofix.intercept.guard import guarded
+from dtype_autofix.intercept.hooks import PERMANENT
 
-error_subscribers: list[Callable[[BaseException, dict[str, Any]], None]] = []
-"""These are given each dtype error that gets advice, with the tensors of its call."""
+error_subscribers: list[Callable[[BaseException], None]] = []
+"""These are given each error that ends a program, a worker, a thread or a notebook's cell."""
 
 
 def watch() -> None:
     # First, so that a broken wrapt ends the start here, with one message.
-    targets.add_internal_hook(traceback, "print_exc", BEFORE, _advise_if_it_ends_the_worker)
-    engine.when_imported("IPython.core.interactiveshell", _watch_ipython)
-    engine.when_imported("threading", _watch_threads)
+    PERMANENT.add(traceback, "print_exc", BEFORE, _advise_if_it_ends_the_worker)
+    PERMANENT.when_imported("IPython.core.interactiveshell", _watch_ipython)
+    PERMANENT.when_imported("threading", _watch_threads)
     if not (sys.flags.inspect or hasattr(sys, "ps1")):
         atexit.register(_advise_at_exit)
         return
@@ -42,7 +40,7 @@ def watch() -> None:
 
 
 def _watch_ipython(module: ModuleType) -> None:
-    targets.add_internal_hook(module.InteractiveShell, "showtraceback", BEFORE, _advise_afterwards)
+    PERMANENT.add(module.InteractiveShell, "showtraceback", BEFORE, _advise_afterwards)
 
 
 def _advise_afterwards(call: Call) -> Plan | None:
@@ -52,7 +50,7 @@ def _advise_afterwards(call: Call) -> Plan | None:
 
 def _watch_threads(module: ModuleType) -> None:
     """Each thread is given a function that prints its error. It is not on the stack while the thread runs."""
-    targets.add_internal_hook(module, "_make_invoke_excepthook", AFTER, lambda call: Plan(finish=_followed_by_advice))
+    PERMANENT.add(module, "_make_invoke_excepthook", AFTER, lambda call: Plan(finish=_followed_by_advice))
     for thread in threading.enumerate():  # One of these may be the thread that is importing torch.
         if type(invoke := vars(thread).get("_invoke_excepthook")) is not functools.partial and invoke:
             vars(thread)["_invoke_excepthook"] = _followed_by_advice(invoke)
@@ -89,10 +87,7 @@ def _advise(error: BaseException) -> None:
 def _print_advice(error: BaseException) -> None:
     from dtype_autofix.advice import lines  # Only a program that has failed gets here.
 
-    for line in lines.advice_for(error, _publish):
-        print(line, file=sys.stderr)
-
-
-def _publish(error: BaseException, operands: dict[str, Any]) -> None:
     for subscriber in error_subscribers:
-        subscriber(error, operands)
+        subscriber(error)
+    for line in lines.advice_for(error):
+        print(line, file=sys.stderr)

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import sys
 import traceback
-from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from dtype_autofix.advice import matching, raised
 from dtype_autofix.core import engine, events, gates, registry
@@ -15,19 +14,27 @@ from dtype_autofix.output.text import printable
 _MOST_OPERANDS = 6
 
 
-def advice_for(error: BaseException, on_match: Callable[[BaseException, Any], None] | None = None) -> list[str]:
+class Match(NamedTuple):
+    """A known dtype error, with its advice and the tensors of the call that raised it."""
+
+    error: BaseException
+    advice: registry.Advice
+    operands: dict[str, Any]
+
+
+def match_for(error: BaseException) -> Match | None:
+    """Recognize an error, or the one that caused it."""
     if isinstance(error, StrictModeError):
-        return []
+        return None
+    return next(filter(None, map(_find, filter(None, [error, error.__cause__]))), None)
+
+
+def advice_for(error: BaseException) -> list[str]:
     notes = [note for note in getattr(error, "__notes__", ()) if str(note).startswith(events.PREFIX)]
     unprinted = notes if sys.version_info < (3, 11) else []
-    for cause in filter(None, [error, error.__cause__]):
-        if found := _find(cause):
-            break
-    else:
+    if not (match := match_for(error)):
         return unprinted
-    advice, operands = found
-    if on_match:
-        on_match(cause, operands)
+    _, advice, operands = match
     dtypes = [f"{name} is {events.dtype_name(value.dtype)}" for name, value in operands.items()][:_MOST_OPERANDS]
     here = f" Here {', '.join(dtypes)}." if dtypes else ""
     lines = [advice.meaning + here]
@@ -39,7 +46,7 @@ def advice_for(error: BaseException, on_match: Callable[[BaseException, Any], No
     return unprinted + [f"{events.PREFIX} {printable(line)}" for line in lines]
 
 
-def _find(error: BaseException) -> tuple[registry.Advice, dict[str, Any]] | None:
+def _find(error: BaseException) -> Match | None:
     try:
         message = str(error)
     except Exception:  # The traceback has already shown that this error cannot be printed.
@@ -51,7 +58,7 @@ def _find(error: BaseException) -> tuple[registry.Advice, dict[str, Any]] | None
     frames, operands = ([], {}) if has_own else (traceback.format_tb(error.__traceback__), raised.operands(error))
     dtypes = [events.dtype_name(operand.dtype) for operand in operands.values()]
     advice = matching.find(message, frames, dtypes)[0]
-    return (advice, operands) if advice.applies is None or advice.applies(error, operands) else None
+    return Match(error, advice, operands) if advice.applies is None or advice.applies(error, operands) else None
 
 
 def _why_not_repaired(advice: registry.Advice) -> str:

@@ -2,55 +2,43 @@
 
 from __future__ import annotations
 
-import contextlib
-import json
 import os
 import shlex
 import subprocess
-import tempfile
 from collections.abc import Mapping
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from dtype_autofix.cli import signals
-
-WHY_NOTHING_WAS_WATCHED = (
-    "because no process imported torch with this package started. If the command uses another Python, install "
-    "dtype-autofix there too."
-)
+from dtype_autofix.cli.errors import UsageError
+from dtype_autofix.core import settings
+from dtype_autofix.recording.sinks import RecordFolder, Records
 
 
 class Outcome(NamedTuple):
     status: int
     signals: list[int]
     """Those that this process got meanwhile."""
-    records: list[dict[str, Any]]
+    records: Records
 
 
-class CannotRunError(Exception):
-    pass
+def command_in(words: list[str], name: str) -> list[str]:
+    """The user's command, from the arguments that follow our own."""
+    if not (command := words[1:] if words[:1] == ["--"] else words):
+        raise UsageError(f"give the command to run, as in: dtype-autofix {name} -- python train.py")
+    return command
 
 
-def run(command: list[str], path_variable: str, variables: Mapping[str, str], stdout: int | None = None) -> Outcome:
-    """The command's processes append their records to the file that `path_variable` names."""
-    with tempfile.TemporaryDirectory(prefix="dtype-autofix-") as folder:
-        (path := Path(folder, "records")).touch()
-        environment = {**os.environ, **variables, path_variable: str(path)}
+def run(command: list[str], kind: str, variables: Mapping[str, str] = {}, stdout: int | None = None) -> Outcome:
+    """Run a command. Each of its processes opens a session of this kind when it imports torch."""
+    with RecordFolder.temporary() as folder:
+        environment = {**os.environ, **variables, settings.SESSION_VARIABLE: f"{kind}:{folder.path}"}
         try:
             child = subprocess.Popen(command, env=environment, stdout=stdout, close_fds=False)
         except OSError as error:
-            raise CannotRunError(_why_not(command, error)) from None
+            raise UsageError(_why_not(command, error)) from None
         with signals.forwarded_to(child) as received:
             status = child.wait()
-        return Outcome(status, received, _records_in(path))
-
-
-def _records_in(path: Path) -> list[dict[str, Any]]:
-    records = []
-    for line in path.read_bytes().splitlines():
-        with contextlib.suppress(ValueError):  # A process that was killed may have left half a line.
-            records.append(json.loads(line))
-    return records
+        return Outcome(status, received, folder.read())
 
 
 def _why_not(command: list[str], error: OSError) -> str:

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import argparse
 import json
 import reprlib
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from dtype_autofix.cli.errors import UsageError
+from dtype_autofix.core import events
 from dtype_autofix.output.text import printable, wrapped
 
 MAX_RECORD_BYTES = 64 * 1024
@@ -27,12 +31,8 @@ _FIELD_TYPES: dict[str, Any] = {
 }
 
 
-class TooLargeError(Exception):
-    pass
-
-
 @dataclass
-class Report:
+class MergedLogs:
     lines: list[dict[str, Any]] = field(default_factory=list)
     unreadable: list[str] = field(default_factory=list)
     """The first few."""
@@ -79,16 +79,16 @@ class _Tally:
         }
 
 
-def merge(folder: Path) -> Report:
-    report, distinct_bytes = Report(), 0
+def merge(folder: Path) -> MergedLogs:
+    report, distinct_bytes = MergedLogs(), 0
     tallies: dict[tuple[str, int, str], _Tally] = {}
-    for path in sorted(folder.rglob("*.jsonl")):
+    for path in sorted(folder.rglob("*.[jJ][sS][oO][nN][lL]")):
         for record, size in _records(path, report):
             key = record["file"], record["line"], record["patch"]
             if (tallies.get(key) or tallies.setdefault(key, _Tally(record))).add(record):
                 distinct_bytes += size
                 if len(tallies) > MAX_LINES_TO_FIX or distinct_bytes > MAX_DISTINCT_BYTES:
-                    raise TooLargeError(
+                    raise UsageError(
                         f"the logs under {folder} name more than {MAX_LINES_TO_FIX:,} lines, or hold more than "
                         f"{MAX_DISTINCT_BYTES >> 20} MiB of records that differ. Report on one job's folder at a time."
                     )
@@ -96,7 +96,7 @@ def merge(folder: Path) -> Report:
     return report
 
 
-def _records(path: Path, report: Report) -> Iterator[tuple[dict[str, Any], int]]:
+def _records(path: Path, report: MergedLogs) -> Iterator[tuple[dict[str, Any], int]]:
     try:
         if not path.is_file():  # Opening a FIFO would wait for ever.
             raise OSError(0, "not a regular file")
@@ -140,7 +140,7 @@ def _parse(line: bytes) -> dict[str, Any]:
     return record
 
 
-def table(report: Report) -> str:
+def table(report: MergedLogs) -> str:
     if not report.lines:
         return "No repairs are logged."
     count = "TIMES" if any("kind" in line for line in report.lines) else "REPAIRS"
@@ -165,3 +165,16 @@ def _ranges(numbers: list[int]) -> str:
     firsts = [number for number in numbers if number - 1 not in present]
     lasts = [number for number in numbers if number + 1 not in present]
     return ", ".join(str(first) if first == last else f"{first}-{last}" for first, last in zip(firsts, lasts))
+
+
+def run(args: argparse.Namespace) -> int:
+    if not args.folder.is_dir():
+        raise UsageError(f"{args.folder} is not a folder. A job makes it at its first repair.")
+    merged = merge(args.folder)
+    for problem in merged.unreadable:
+        print(events.PREFIX, "skipped", printable(problem), file=sys.stderr)
+    if others := merged.unreadable_count - len(merged.unreadable):
+        print(events.PREFIX, f"skipped {others:,} more unreadable lines or files", file=sys.stderr)
+    fields = {"lines": merged.lines, "unreadable": merged.unreadable, **({"more_unreadable": others} if others else {})}
+    print(json.dumps(fields, indent=2) if args.json else table(merged))
+    return 0

@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import argparse
+import dataclasses
+import functools
+import json
 import os
 import re
 import subprocess
@@ -11,8 +15,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from dtype_autofix.core import events
+from dtype_autofix.cli.errors import UsageError
+from dtype_autofix.core import events, gates, registry, settings
 from dtype_autofix.core.registry import Patch
+from dtype_autofix.output.text import wrapped
 
 TIMEOUT_S = 400
 FAILING_VERDICTS = ("not repaired", "harmed")
@@ -82,3 +88,28 @@ def run_reproducer(patch: Patch, mode: str) -> Run:
 
 def _python_path() -> list[str]:
     return [entry for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry]
+
+
+def run(args: argparse.Namespace) -> int:
+    patches = registry.patches()
+    for name in args.ids:
+        if name not in patches:
+            raise UsageError(settings.unknown_id(name, patches))
+    current = registry.current_settings()
+    if current.mode == "off":  # Trying the package before turning it on is what this command is for.
+        current = current._replace(mode="on")
+    ids = args.ids or [patch.id for patch in patches.values() if gates.gate(patch, current).is_open]
+    if not ids:
+        print("No patch applies here. `dtype-autofix list` says why.", file=sys.stderr)
+    results = []
+    for number, name in enumerate(ids, 1):
+        progress = functools.partial(print, f"[{number}/{len(ids)}] {name}: running with the package", file=sys.stderr)
+        results.append(result := verify(patches[name], progress))
+        if not args.json:
+            print(f"{result.id}: {result.verdict}", flush=True)
+            for mode, error in ("off", result.error_when_off), ("on", result.error_when_on):
+                if error:
+                    print(wrapped(f"{mode}: {error}", "    "), flush=True)
+    if args.json:
+        print(json.dumps({"results": [dataclasses.asdict(result) for result in results]}, indent=2))
+    return int(any(result.verdict in FAILING_VERDICTS for result in results))

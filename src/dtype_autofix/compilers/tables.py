@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import operator
+import sys
 from types import ModuleType
 from typing import Any
 
-from dtype_autofix.compilers import originals
-from dtype_autofix.core import engine
+from dtype_autofix.intercept import targets
+from dtype_autofix.intercept.hooks import Hooks
 
 _TABLES = {
     "torch.nn.parameter": ["UninitializedTensorMixin._allowed_methods"],
@@ -22,7 +23,7 @@ _TABLES = {
     "torch._library.utils": ["_RANDOM_FUNCTIONS"],
     "torch._higher_order_ops.flex_gemm": ["FLEX_GEMM_OP_ALIASES"],
 }
-# Where `install()` is called late, the cached functions of these modules may have listed the originals already.
+# Where a builtin is wrapped late, the cached functions of these modules may have listed the original already.
 _CACHE_THEIR_TABLES = (
     "torch.overrides",
     "torch.utils._device",
@@ -31,11 +32,17 @@ _CACHE_THEIR_TABLES = (
 )
 
 
-def register_wrappers() -> None:
+def register_wrappers(hooks: Hooks) -> None:
     for name in _TABLES:
-        engine.when_imported(name, _add_to_tables)
+        hooks.when_imported(name, _add_to_tables)
     for name in _CACHE_THEIR_TABLES:
-        engine.when_imported(name, _clear_caches)
+        hooks.when_imported(name, _clear_caches)
+
+
+def clear_caches() -> None:
+    """Make torch list its functions again, after a wrapper has been taken out."""
+    for module in filter(None, map(sys.modules.get, _CACHE_THEIR_TABLES)):
+        _clear_caches(module)
 
 
 def _add_to_tables(module: ModuleType) -> None:
@@ -44,7 +51,7 @@ def _add_to_tables(module: ModuleType) -> None:
             continue
         table = operator.attrgetter(name)(module)
         listed = set(map(id, table))
-        for wrapper, original in originals.by_wrapper().items():
+        for wrapper, original in targets.wrapped_builtins():
             if id(original) not in listed or id(wrapper) in listed:
                 continue
             if isinstance(table, dict):

@@ -7,33 +7,36 @@ import inspect
 from types import ModuleType
 from typing import Any
 
-from dtype_autofix.compilers import originals
-from dtype_autofix.core import engine
 from dtype_autofix.intercept import targets
 from dtype_autofix.intercept.calls import AFTER, Call, Function, Plan
+from dtype_autofix.intercept.hooks import Hooks
 from dtype_autofix.intercept.views import View
 from dtype_autofix.source import stack
 
 
-def register_wrappers() -> None:
-    engine.when_imported("torch.jit._builtins", _register_operators)
-    engine.when_imported("torch.jit._recursive", lambda jit: View(jit, "inspect", isfunction=_is_python).apply())
-    engine.when_imported("torch.jit._trace", _keep_the_names_of_values)
+def register_wrappers(hooks: Hooks) -> None:
+    hooks.when_imported("torch.jit._builtins", _register_operators)
+    hooks.when_imported("torch.jit._recursive", functools.partial(_hide_that_wrappers_are_python, hooks))
+    hooks.when_imported("torch.jit._trace", functools.partial(_keep_the_names_of_values, hooks))
 
 
 def _register_operators(jit: ModuleType) -> None:
-    for wrapper, original in originals.by_wrapper().items():
+    for wrapper, original in targets.wrapped_builtins():
         if name := jit._find_builtin(original):
             jit._register_builtin(wrapper, name)
 
 
+def _hide_that_wrappers_are_python(hooks: Hooks, jit: ModuleType) -> None:
+    hooks.replace(jit, "inspect", View(jit, "inspect", isfunction=_is_python))
+
+
 def _is_python(value: Any) -> bool:
-    return inspect.isfunction(value) and not originals.of(value)
+    return inspect.isfunction(value) and not targets.builtin_behind(value)
 
 
-def _keep_the_names_of_values(trace: ModuleType) -> None:
+def _keep_the_names_of_values(hooks: Hooks, trace: ModuleType) -> None:
     if hasattr(trace, "_create_interpreter_name_lookup_fn"):
-        targets.add_internal_hook(trace, "_create_interpreter_name_lookup_fn", AFTER, _look_past_our_frames)
+        hooks.add(trace, "_create_interpreter_name_lookup_fn", AFTER, _look_past_our_frames)
 
 
 def _look_past_our_frames(call: Call) -> Plan:

@@ -5,9 +5,9 @@ from __future__ import annotations
 import functools
 from types import ModuleType
 
-from dtype_autofix.core import engine
 from dtype_autofix.intercept import builtins, targets
 from dtype_autofix.intercept.calls import BEFORE, Decide
+from dtype_autofix.intercept.hooks import PERMANENT
 
 # Each begins by calling one of these. Older releases lack some.
 _STARTS = {
@@ -20,10 +20,10 @@ _STARTS = {
 
 def watch() -> None:
     for name, (path, expect) in _STARTS.items():
-        engine.when_imported(name, functools.partial(_watch, path, expect))
+        PERMANENT.when_imported(name, functools.partial(_watch, path, expect))
 
 
 def _watch(path: str, expect: Decide, module: ModuleType) -> None:
     if hasattr(module, path.partition(".")[0]):
         owner, name, _ = targets.resolve(module, path)
-        targets.add_internal_hook(owner, name, BEFORE, expect)
+        PERMANENT.add(owner, name, BEFORE, expect)

@@ -5,6 +5,7 @@ Nothing here holds a lock while it imports: another thread may be importing torc
 
 from __future__ import annotations
 
+import functools
 import importlib
 import sys
 import threading
@@ -26,6 +27,7 @@ class Change(Protocol):
 
 
 _lock = threading.RLock()
+_is_patching = False
 _watched: set[str] = set()
 _seen: set[str] = set()
 _applied: defaultdict[str, list[Change]] = defaultdict(list)
@@ -40,26 +42,34 @@ def watch_through(watched: set[str]) -> None:
         _watched = watched
 
 
+def start_patching() -> None:
+    """Apply the patches from now on. Until then the engine only runs callbacks, as `diagnose` needs when it is off."""
+    global _is_patching
+    _is_patching = True
+    _seen.clear()
+
+
 def modules_imported(latest: ModuleType | None) -> None:
     """Takes `latest`, and every watched module that was imported before it and that the import hook did not see."""
     missed = (_finished_module(name) for name in sorted(_watched - _seen))
     for module in dict.fromkeys(filter(None, [*missed, latest])):
         _seen.add(module.__name__)
         for patch in registry.patches().values():
-            if module.__name__ in patch.targets:
+            if _is_patching and module.__name__ in patch.targets:
                 _apply(patch, module)
         for callback in list(_callbacks.get(module.__name__, ())):
             _call(callback, module)
 
 
-def when_imported(name: str, callback: Callable[[ModuleType], None]) -> None:
-    """For work that belongs to no one patch. It runs after the module's patches, and again after a reload."""
+def when_imported(name: str, callback: Callable[[ModuleType], None]) -> Callable[[], None]:
+    """Run a callback after a module's patches, and again after a reload. The function that is returned cancels that."""
     _callbacks[name].append(callback)
     is_yet_to_be_taken = name in _watched and name not in _seen
     _watched.add(name)
     if not is_yet_to_be_taken and (module := _finished_module(name)):
         _seen.add(name)
         _call(callback, module)
+    return functools.partial(_callbacks[name].remove, callback)
 
 
 def _call(callback: Callable[[ModuleType], None], module: ModuleType) -> None:

@@ -34,10 +34,14 @@ class Repair(NamedTuple):
     """A template for `then`, in which `{}` is the call and `{dtype}` is `found`."""
     is_a_mismatch: bool = True
     """False where the operand is right for the program, and only this operator cannot take it. Its edit stays there."""
+    layer_operand: str = ""
+    """Which operand of a layer is cast to the dtype of its weights, such as "input" or "bias", if one is."""
+    is_of_a_write: bool = False
+    """Whether the source of a write is cast to the dtype of its destination."""
 
 
-class Concern(NamedTuple):
-    """A fault that is told of, and not repaired."""
+class Diagnostic(NamedTuple):
+    """A fault that is reported, and not repaired."""
 
     kind: str
     """A patch gives a "warning", and diagnose gives a "finding"."""
@@ -53,7 +57,7 @@ class Concern(NamedTuple):
 class Fault(NamedTuple):
     patch: str
     site: callsites.CallSite
-    what: Repair | Concern
+    event: Repair | Diagnostic
     layer: str = ""
     """The path of the layer in its model."""
     fix: str = ""
@@ -64,37 +68,52 @@ class Fault(NamedTuple):
     @property
     def without_detail(self) -> Fault:
         """The same for all the faults of one kind at one line, so that memory does not grow with their number."""
-        has_detail = isinstance(self.what, Repair) and self.what.detail
-        return self._replace(what=self.what._replace(detail="")) if has_detail else self  # type: ignore[call-arg]
+        has_detail = isinstance(self.event, Repair) and self.event.detail
+        return self._replace(event=self.event._replace(detail="")) if has_detail else self  # type: ignore[call-arg]
+
+    def as_plain_data(self) -> Fault:
+        """A copy for another process, which may not have torch. Its dtypes are names, and it holds no function."""
+        event = self.without_detail.event
+        if isinstance(event, Repair):
+            event = event._replace(found=dtype_name(event.found), used=dtype_name(event.used), cast="")
+        else:
+            event = event._replace(dtype=dtype_name(event.dtype))
+        return self._replace(event=event)
 
     @property
     def by_hand(self) -> str:
-        fix = self.fix or self.what.by_hand or registry.patches()[self.patch].advice.by_hand
-        return f"{fix} {self.what.then}" if isinstance(self.what, Repair) and self.what.then and not self.edits else fix
+        fix = self.fix or self.event.by_hand or registry.patches()[self.patch].advice.by_hand
+        return (
+            f"{fix} {self.event.then}" if isinstance(self.event, Repair) and self.event.then and not self.edits else fix
+        )
 
     @property
     def subject(self) -> str:
-        subject = self.what.subject
-        if self.layer and subject.startswith("a layer's "):
-            return f"the {subject.split(' ', 2)[2]} of {self.layer}"
+        subject = self.event.subject
+        if self.layer and isinstance(self.event, Repair) and self.event.layer_operand:
+            return f"the {self.event.layer_operand} of {self.layer}"
         return f"{subject}{',' if ',' in subject else ''} in {self.layer}" if self.layer else subject
 
     @property
     def heading(self) -> str:
         """A repair has its layer in its subject."""
-        rank = callsites.rank()
-        layer = f" in {self.layer}" if self.layer and isinstance(self.what, Concern) else ""
-        return f"{self.patch} at {self.site}{'' if rank is None else f' on rank {rank}'}{layer}"
+        layer = self.layer if isinstance(self.event, Diagnostic) else ""
+        return heading(self.patch, self.site, callsites.rank(), layer)
 
     def describe(self, verb: str = "repaired") -> str:
-        what = self.what
-        if isinstance(what, Repair):
-            precision = "loses precision" if what.lossy else "exact"
-            remarks = "; ".join(filter(None, [precision, what.detail]))
-            sentence = f"{verb} {self.subject}, {dtype_name(what.found)} -> {dtype_name(what.used)} ({remarks})."
+        event = self.event
+        if isinstance(event, Repair):
+            precision = "loses precision" if event.lossy else "exact"
+            remarks = "; ".join(filter(None, [precision, event.detail]))
+            sentence = f"{verb} {self.subject}, {dtype_name(event.found)} -> {dtype_name(event.used)} ({remarks})."
         else:
-            sentence = f"{what.message} {what.sizes}".strip()
+            sentence = f"{event.message} {event.sizes}".strip()
         return f"{self.heading}: {sentence} {BY_HAND} {self.by_hand}"
+
+
+def heading(name: str, site: callsites.CallSite, rank: int | None, layer: str) -> str:
+    """How a notice or a finding begins. Scripts read this."""
+    return f"{name} at {site}{'' if rank is None else f' on rank {rank}'}{f' in {layer}' if layer else ''}"
 
 
 fault_subscribers: list[Callable[[Fault], None]] = []

@@ -7,10 +7,18 @@ from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 MODES = ("on", "off", "all", "strict")
-FINDINGS_VARIABLE = "DTYPE_AUTOFIX_FINDINGS"
-SHADOWS_VARIABLE = "DTYPE_AUTOFIX_SHADOWS"
-FIX_VARIABLE = "DTYPE_AUTOFIX_FIX_RECORDS"
-_OFF = ("off", "0", "false", "no")  # The import hook has copies of these three, since it may not import this.
+SESSION_VARIABLE = "DTYPE_AUTOFIX_SESSION"
+"""`diagnose` and `fix` set this for their command, as KIND:FOLDER."""
+_OFF = ("off", "0", "false", "no")  # The import hook has copies of these two, since it may not import this.
+
+
+class SessionRequest(NamedTuple):
+    """The session that a command has asked this process to open."""
+
+    kind: str
+    """It is "diagnose", "precision" or "fix"."""
+    folder: str
+    """Where the process leaves its records."""
 
 
 class Settings(NamedTuple):
@@ -18,12 +26,7 @@ class Settings(NamedTuple):
     disabled: frozenset[str]
     enabled: frozenset[str]
     log_folder: str | None
-    findings_file: str | None
-    """Where the processes that `diagnose` has started leave what they find. It is None in any other process."""
-    fix_file: str | None
-    """The same for `fix`."""
-    has_shadows: bool
-    """Whether `diagnose` was given `--precision`."""
+    session: SessionRequest | None
     mistakes: tuple[str, ...]
     """One warning for each value that was not understood."""
 
@@ -47,8 +50,9 @@ def read(patch_ids: Collection[str], environ: Mapping[str, str] = os.environ) ->
     folder = environ.get("DTYPE_AUTOFIX_LOG")
     # Absolute, because the job may change directory before its first repair.
     log_folder = os.path.abspath(os.path.expanduser(folder)) if folder else None
-    files = environ.get(FINDINGS_VARIABLE), environ.get(FIX_VARIABLE)
-    return Settings(mode, disabled, enabled, log_folder, *files, bool(environ.get(SHADOWS_VARIABLE)), tuple(mistakes))
+    kind, _, records = environ.get(SESSION_VARIABLE, "").partition(":")
+    session = SessionRequest(kind, records) if records else None
+    return Settings(mode, disabled, enabled, log_folder, session, tuple(mistakes))
 
 
 def unknown_id(name: str, known: Collection[str]) -> str:

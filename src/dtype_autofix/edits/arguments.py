@@ -20,13 +20,13 @@ class Argument(NamedTuple):
     """None for one that came through `*args`, and so is not written here."""
     value: Any
     name: str = ""
-    holder: str = ""
-    """Where the node is a container of the value: a template for it, in which `{cast}` is the cast of one item."""
+    container_template: str = ""
+    """Where the node holds the value: a template for the node, in which `{cast}` is the cast of `item`."""
     item: str = ""
 
 
-def given_to(callee: FrameType) -> tuple[list[Any], dict[str, Any], list[str]]:
-    """Its positional arguments, all that can have come by keyword, and the names of the first."""
+def received_by(callee: FrameType) -> tuple[list[Any], dict[str, Any], list[str]]:
+    """Read a frame's positional arguments, all that can have come by keyword, and the positional names."""
     variables, own = stack.variables_of(callee), inspect.getargs(callee.f_code)
     names = own.args[: callee.f_code.co_argcount]
     more, keywords = variables.get(own.varargs or ""), variables.get(own.varkw or "")
@@ -35,13 +35,14 @@ def given_to(callee: FrameType) -> tuple[list[Any], dict[str, Any], list[str]]:
 
 
 def of_the_callee(scope: Scope, callee: FrameType) -> list[Argument]:
-    """`callee` is the frame beneath the user's."""
-    return of_a_call(scope, callee.f_code.co_name, *given_to(callee))
+    """List the arguments with which the user's expression has started the frame `callee`."""
+    return of_a_call(scope, callee.f_code.co_name, *received_by(callee))
 
 
 def of_a_call(
     scope: Scope, function: str, args: Sequence[Any], kwargs: Mapping[str, Any], names: Sequence[str] = ()
 ) -> list[Argument]:
+    """Pair the running expression's arguments with the values that `function` has been given."""
     node, name = scope.node, function.rpartition(".")[2]
     if isinstance(node, ast.BinOp) and ("matmul" in name or name == "__rsub__"):
         return list(map(Argument, (node.right, node.left) if name.startswith("__r") else (node.left, node.right), args))
@@ -52,13 +53,15 @@ def of_a_call(
     if not isinstance(node, ast.Call):
         return []
     found = (
-        _aligned(scope, function, args, kwargs, names) if is_a_call_of(scope, name, args) else _looked_up(scope, args)
+        _paired_by_position(scope, function, args, kwargs, names)
+        if is_a_call_of(scope, name, args)
+        else _paired_by_lookup(scope, args)
     )
     return [part for argument in found for part in _unpacked(argument)]
 
 
 def is_a_call_of(scope: Scope, name: str, args: Sequence[Any]) -> bool:
-    """Something written in C may stand between, such as `np.asarray` or `partial`, and pass other arguments on."""
+    """Whether the expression calls this function directly. `np.asarray` or `partial` may pass other arguments on."""
     if not isinstance(scope.node, ast.Call):
         return False
     function = scope.value_of(scope.node.func)
@@ -71,7 +74,7 @@ def is_a_call_of(scope: Scope, name: str, args: Sequence[Any]) -> bool:
     return name == written or name.endswith(f"_{written}")
 
 
-def _aligned(
+def _paired_by_position(
     scope: Scope, function: str, args: Sequence[Any], kwargs: Mapping[str, Any], names: Sequence[str]
 ) -> Iterator[Argument]:
     call = scope.node
@@ -82,7 +85,9 @@ def _aligned(
             args, names = args[1:], names[1:]
     elif function.endswith(_CALLS) and is_layer(args[0]):
         args, names = args[1:], _parameters_of(args[0])
-    elif is_a_method or (not names and _has_one_more(call, args)):  # A decorator's `*args` may begin with `self`.
+    elif is_a_method or (
+        not names and _has_an_unwritten_self(call, args)
+    ):  # A decorator's `*args` may begin with `self`.
         args, names = args[1:], names[1:]
     is_written = True
     for index, value in enumerate(args):
@@ -105,14 +110,14 @@ def _aligned(
             yield from (Argument(None, value, key) for key, value in kwargs.items() if key not in (*written, *names))
 
 
-def _has_one_more(call: Any, args: Sequence[Any]) -> bool:
+def _has_an_unwritten_self(call: Any, args: Sequence[Any]) -> bool:
     if any(isinstance(each, ast.Starred) for each in call.args):
         return bool(args) and is_layer(args[0])
     return len(args) == len(call.args) + 1
 
 
 def _as_given(scope: Scope, node: Any, value: Any) -> Any:
-    """The callee may have rebound its parameter."""
+    """Prefer the caller's tensor, since the callee may have rebound its parameter."""
     return looked_up if is_tensor(looked_up := scope.value_of(node)) else value
 
 
@@ -123,7 +128,7 @@ def _parameters_of(layer: Any) -> list[str]:
     return [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
 
 
-def _looked_up(scope: Scope, args: Sequence[Any]) -> list[Argument]:
+def _paired_by_lookup(scope: Scope, args: Sequence[Any]) -> list[Argument]:
     call = scope.node
     written = [*((node, "") for node in call.args), *((each.value, each.arg) for each in call.keywords if each.arg)]
     if len(written) == len(args[:1]) == 1 and _is_a_method_of_tensors(written[0][0]):  # np.array(x.detach())
@@ -137,11 +142,12 @@ def _is_a_method_of_tensors(node: Any) -> bool:
 
 
 def _unpacked(argument: Argument) -> Iterator[Argument]:
+    """Split a list of tensors into its items."""
     node, value = argument.node, argument.value
-    if type(value) not in (list, tuple) or argument.holder or not any(map(is_tensor, value)):
+    if type(value) not in (list, tuple) or argument.container_template or not any(map(is_tensor, value)):
         yield argument
     elif isinstance(node, (ast.List, ast.Tuple)) and not any(isinstance(each, ast.Starred) for each in node.elts):
         yield from (Argument(part, item, argument.name) for part, item in zip(node.elts, value))
     elif all(map(is_tensor, value)):
-        holder = "[{cast} for each in {}]" if type(value) is list else "tuple({cast} for each in {})"
-        yield from (Argument(node, item, argument.name, holder, "each") for item in value)
+        container_template = "[{cast} for each in {}]" if type(value) is list else "tuple({cast} for each in {})"
+        yield from (Argument(node, item, argument.name, container_template, "each") for item in value)

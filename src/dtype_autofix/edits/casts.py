@@ -14,6 +14,8 @@ HARD_CODED = {**METHODS, "float16": "{}.half()", "bfloat16": "{}.bfloat16()", "i
 
 
 class Cast(NamedTuple):
+    """One operand, before and after a repair."""
+
     old: Any
     new: Any
     name: str
@@ -26,12 +28,12 @@ class Cast(NamedTuple):
         return self.new.dtype if is_tensor(self.new) else self.repair.used
 
     def template(self) -> str:
-        """Empty where no short expression does all that the repair did."""
+        """The template for the edit, or "" where no short expression does all that the repair did."""
         how = self.repair.cast
         return how(self.old, self.new) if callable(how) else how or (plain(self.dtype) if is_tensor(self.old) else "")
 
     def is_done_by_its_template(self) -> bool:
-        """A repair may do more than cast, as for labels that have wrapped around."""
+        """Whether the template gives the new value. A repair may do more, as for labels that have wrapped around."""
         if self.repair.cast or type(self.new).__name__ not in ("Tensor", "Parameter"):
             return True
         from dtype_autofix.context import tracers  # It needs torch, and not every notice does.
@@ -46,8 +48,9 @@ class Cast(NamedTuple):
 
 
 def plain(dtype: Any) -> str:
+    """The template for an ordinary cast."""
     return METHODS.get(dtype_name(dtype), RELATIVE)
 
 
-def in_words(template: str, name: str, dtype: Any) -> str:
+def filled_in(template: str, name: str, dtype: Any) -> str:
     return template.replace("{}", name).replace("{dtype}", str(dtype)).replace("{torch}", "torch")

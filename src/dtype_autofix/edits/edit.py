@@ -10,7 +10,7 @@ Point = tuple[int, int]
 
 
 class Edit(NamedTuple):
-    """Text is put around the expression, and the expression is not rewritten, so edits can lie inside each other."""
+    """Text to put around an expression. That is not rewritten, so edits can lie inside each other."""
 
     file: str
     start: Point
@@ -34,7 +34,7 @@ class Splice(NamedTuple):
 
 
 def splices_of(edits: Iterable[Edit]) -> list[Splice]:
-    """In the order of the text. An edit inside a text that is replaced has gone with it."""
+    """Turn edits into insertions and replacements, in the order of the text. One inside a replaced text is lost."""
     edits = set(edits)
     replaced = [each for each in edits if each.replaces]
     kept = [each for each in edits if each.replaces or not any(_is_lost_in(other, each) for other in replaced)]
@@ -49,7 +49,7 @@ def _is_lost_in(replaced: Edit, edit: Edit) -> bool:
 
 
 def text_between(lines: Sequence[str], start: Point, end: Point) -> str:
-    """`lines` have no line ends."""
+    """The text between two points of `lines`, which have no line ends."""
     chosen = list(lines[start[0] - 1 : end[0]]) or [""]
     chosen[-1] = chosen[-1][: end[1]]
     return "\n".join(chosen)[start[1] :]

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from dtype_autofix.core.events import dtype_name
 from dtype_autofix.core.tensors import is_layer
-from dtype_autofix.edits import arguments, blame, casts, references
+from dtype_autofix.edits import arguments, casts, odd_arguments, references
 from dtype_autofix.edits.arguments import Argument
 from dtype_autofix.edits.casts import Cast
 from dtype_autofix.edits.edit import Edit
@@ -21,36 +21,36 @@ _NO_ARGUMENT: list[Any] = [None]
 
 class Correction(NamedTuple):
     edits: tuple[Edit, ...]
-    is_the_repair: bool
-    """Whether it does just what the repair did. Otherwise the cast comes earlier."""
+    casts_at_the_operator: bool
+    """Whether it does just what the repair did. Otherwise it casts an argument of a call into a library."""
     scope: Scope
-    blamed: list[Argument]
+    odd_arguments: list[Argument]
     layer: Any
     """The one that the user called, if any."""
 
 
 def find(changed: list[Cast], always_relative: bool = False) -> Correction | None:
-    """None unless every operand that the repair changed has an edit."""
+    """Find the edits for a repair, in the user's nearest frame or its caller. None unless each operand has one."""
     for index, frame in enumerate(itertools.islice(filter(stack.is_users, stack.frames()), 2)):
         scope, callee = Scope(frame), stack.callee_of(frame)
         if scope.node is None or callee is None:
             return None
         written, layer = arguments.of_the_callee(scope, callee), _layer_called_by(callee)
         is_direct = index == 0 and _reaches_the_operator(frame)
-        choose = blame.at_the_operator if is_direct else blame.in_a_library
+        choose = odd_arguments.at_the_operator if is_direct else odd_arguments.in_a_library
         if is_direct and _is_for_an_array(_frames_below(frame)):
-            choose = blame.on_the_way_to_numpy
+            choose = odd_arguments.on_the_way_to_numpy
         pairs = [(cast, each) for cast in changed for each in choose(cast, written, layer) or _NO_ARGUMENT]
         if not any(argument and argument.node is None for _, argument in pairs):  # Otherwise, they are the caller's.
             edits = _edits(scope, pairs, layer, is_direct, always_relative)
-            blamed = [argument for _, argument in pairs if argument]
-            return Correction(edits, is_direct, scope, blamed, layer) if edits else None
+            odd = [argument for _, argument in pairs if argument]
+            return Correction(edits, is_direct, scope, odd, layer) if edits else None
     return None
 
 
 def _layer_called_by(callee: FrameType) -> Any:
-    """Also one whose method is called, such as `generate`."""
-    first = next(iter(arguments.given_to(callee)[0]), None)
+    """The layer that is being called, or whose method is, such as `generate`."""
+    first = next(iter(arguments.received_by(callee)[0]), None)
     return first if is_layer(first) else None
 
 
@@ -68,6 +68,7 @@ def _frames_below(user: FrameType) -> list[FrameType]:
 
 
 def _is_for_an_array(frames: list[FrameType]) -> bool:
+    """Whether NumPy is converting the tensor."""
     return any(frame.f_code.co_name == "__array__" for frame in frames)
 
 
@@ -85,27 +86,30 @@ def _edits(
             edits.append(of_an_argument(scope, argument, template, cast.dtype) if template else None)
     if (repair := pairs[0][0].repair).result_cast:
         is_an_expression = isinstance(scope.node, ast.expr)
-        edits.append(written(scope, scope.node, repair.result_cast, repair.found) if is_an_expression else None)
+        edits.append(_edit_of(scope, scope.node, repair.result_cast, repair.found) if is_an_expression else None)
     return () if None in edits else tuple(dict.fromkeys(filter(None, edits)))
 
 
 def _cast_of_a_loss(scope: Scope, cast: Cast, layer: Any) -> Edit | None:
-    """A loss keeps its class weights as a buffer."""
+    """Cast the loss module itself, where the odd operand is its buffer of class weights."""
     is_its_own = type(layer).__name__.endswith("Loss") and any(each is cast.old for each in layer.buffers())
     is_a_float = is_its_own and cast.old.is_floating_point() and dtype_name(cast.dtype) in casts.METHODS
     return scope.edit(scope.node.func, casts.plain(cast.dtype)) if is_a_float else None
 
 
 def of_an_argument(scope: Scope, argument: Argument, template: str, dtype: Any) -> Edit | None:
-    return written(scope, argument.node, template, dtype, argument)
+    return _edit_of(scope, argument.node, template, dtype, argument)
 
 
-def written(scope: Scope, node: Any, template: str, dtype: Any, argument: Argument | None = None) -> Edit | None:
+def _edit_of(scope: Scope, node: Any, template: str, dtype: Any, argument: Argument | None = None) -> Edit | None:
+    """Put a template around a node, with `{dtype}` read from a tensor in reach where there is one."""
     running = layers.calls()
     layer = layers.layer_of(running[0]) if running else None
-    reference = references.to_dtype(scope, dtype, layer, template != casts.RELATIVE) if "{dtype}" in template else ""
+    reference = (
+        references.code_for_dtype(scope, dtype, layer, template != casts.RELATIVE) if "{dtype}" in template else ""
+    )
     if not reference and template == casts.RELATIVE:
         template = casts.HARD_CODED.get(dtype_name(dtype), template)
-    if argument and argument.holder:
-        template = argument.holder.replace("{cast}", template.replace("{}", argument.item))
+    if argument and argument.container_template:
+        template = argument.container_template.replace("{cast}", template.replace("{}", argument.item))
     return scope.edit(node, template, reference or f"{{torch}}.{dtype_name(dtype)}")

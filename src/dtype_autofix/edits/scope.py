@@ -14,7 +14,7 @@ from dtype_autofix.source.statements import Statement
 
 
 class Scope:
-    """It holds the frame's variables, so it must not be kept."""
+    """The running expression of one frame. It holds the frame's variables, so it must not be kept."""
 
     def __init__(self, frame: FrameType) -> None:
         statement, code = Statement.of(frame), frame.f_code
@@ -28,12 +28,12 @@ class Scope:
         return lookups.value_of(node, self.variables)
 
     def text_of(self, node: Any) -> str:
-        """On one line."""
+        """The source of a node, on one line."""
         text = text_between(self.lines, *syntax.span_of(node, self.lines))
         return ast.unparse(node) if "\n" in text else text
 
     def edit(self, node: Any, template: str, dtype: str = "") -> Edit | None:
-        """A template may also hold `{dtype}`, which is given as code, and `{torch}`, the file's name for torch."""
+        """Put a template around a node. It may hold `{dtype}`, which is given as code, and `{torch}`, the module."""
         if template.count("{}") > 1 and self.value_of(node) is lookups.UNKNOWN:  # It would be computed twice.
             return None
         template = template.replace("{dtype}", dtype)

@@ -14,14 +14,14 @@ _OWN_NO_BRACKETS = (ast.Attribute, ast.BinOp, ast.UnaryOp, ast.Compare, ast.keyw
 
 
 def span_of(node: Any, lines: Sequence[str]) -> tuple[Point, Point]:
-    """`ast` counts the bytes of UTF-8."""
+    """The start and the end of a node in characters. `ast` counts the bytes of UTF-8."""
     ends = (node.lineno, node.col_offset), (node.end_lineno, node.end_col_offset)
     start, end = ((line, len(lines[line - 1].encode()[:size].decode(errors="ignore"))) for line, size in ends)
     return start, end
 
 
 def edit_of(file: str, lines: Sequence[str], node: Any, template: str) -> Edit | None:
-    """None where the text at the node's span is not the node, as in some f-strings before Python 3.12."""
+    """Make the edit, or None where a node's span is not its text, as in some f-strings before Python 3.12."""
     start, end = span_of(node, lines)
     if not _is_the_text_of(node, text := text_between(lines, start, end)):
         return None
@@ -47,7 +47,7 @@ def _is_the_text_of(node: Any, text: str) -> bool:
 
 
 def _is_printed_as_text(node: Any, lines: Sequence[str]) -> bool:
-    """As in f"{loss=}"."""
+    """Whether an edit would change what the program prints, as in f"{loss=}"."""
     while parent := getattr(node, "parent", None):
         if isinstance(parent, ast.FormattedValue) and node is parent.value:
             line, column = span_of(node, lines)[1]

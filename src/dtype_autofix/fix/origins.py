@@ -6,61 +6,68 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable
 
 from dtype_autofix.edits.edit import Edit
-from dtype_autofix.fix.runs import Value, expression_and_dtype_of
+from dtype_autofix.fix.records import ValueId
+from dtype_autofix.fix.runs import RecordedValue
 
 
-class Origins:
+class OriginSearch:
     """The graph of values, as it is for one wanted dtype."""
 
     def __init__(
-        self, values: dict[str, Value], dtype: str, models: Collection[str], can_edit: Callable[[Edit], bool]
+        self,
+        values: dict[ValueId, RecordedValue],
+        dtype: str,
+        models: Collection[str],
+        can_edit: Callable[[Edit], bool],
     ) -> None:
         self._parents = {
-            name: {None if (parent, dtype) in value.ends else parent for parent in value.parents}
-            for name, value in values.items()
+            key: {None if (parent, dtype) in value.casts_that_end else parent for parent in value.parents}
+            for key, value in values.items()
         }
-        needed = self.ancestors_of(name for name, value in values.items() if dtype in value.ruled_out)
+        needed = self.with_ancestors(key for key, value in values.items() if dtype in value.ruled_out)
         # A cast of an expression that also makes a third dtype would change that one too.
-        kinds = list(map(expression_and_dtype_of, values))
-        odd_dtypes = Counter(expression for expression, own in kinds if own != dtype)
-        shared = {name for name, (expression, _) in zip(values, kinds) if odd_dtypes[expression] > 1}
-        self.edits = {
-            name: edit
-            for name, value in values.items()
-            if name not in needed and name not in shared
-            for offered, edit, model in reversed(value.offers)
-            if offered == dtype and model in ("", *models) and can_edit(edit)
+        other_dtypes = Counter((key.call, key.role) for key in values if key.dtype != dtype)
+        self.candidates = {
+            key: candidate
+            for key, value in values.items()
+            if key not in needed and other_dtypes[key.call, key.role] <= 1
+            for candidate in reversed(value.candidates)
+            if candidate.dtype == dtype and candidate.model in ("", *models) and can_edit(candidate.edit)
         }
+        """The edit for each value that may safely be given the dtype."""
         # A value is in reach if it has an edit, or all its parents are. Layers in a loop are their own ancestors.
         self._in_reach = set(values).difference(needed)
-        while lost := {name for name in self._in_reach if name not in self.edits and not self._can_be_crossed(name)}:
+        while lost := {
+            key for key in self._in_reach if key not in self.candidates and not self._has_parents_in_reach(key)
+        }:
             self._in_reach -= lost
 
-    def ancestors_of(self, names: Iterable[str | None]) -> set[str]:
-        """With the values themselves."""
-        found: set[str] = set()
-        waiting = list(names)
+    def with_ancestors(self, keys: Iterable[ValueId | None]) -> set[ValueId]:
+        """Return these values and all their ancestors."""
+        found: set[ValueId] = set()
+        waiting = list(keys)
         while waiting:
-            if (name := waiting.pop()) is not None and name in self._parents and name not in found:
-                found.add(name)
-                waiting += self._parents[name]
+            if (key := waiting.pop()) is not None and key in self._parents and key not in found:
+                found.add(key)
+                waiting += self._parents[key]
         return found
 
-    def reach(self, names: Collection[str | None]) -> bool:
-        return bool(names) and self._in_reach.issuperset(names)
+    def can_reach(self, keys: Collection[ValueId | None]) -> bool:
+        """Whether edits of these values, or of their ancestors, can give them all the dtype."""
+        return bool(keys) and self._in_reach.issuperset(keys)
 
-    def _can_be_crossed(self, name: str) -> bool:
-        return self.reach(self._parents[name])
-
-    def earliest(self, names: Iterable[str | None], stops: Collection[str]) -> set[str]:
-        """The values to edit. Every way to `names` passes one of them, and the search ends at any of `stops`."""
-        chosen: set[str] = set()
-        seen, waiting = set(), list(names)
+    def earliest(self, keys: Iterable[ValueId | None], stops: Collection[ValueId] = ()) -> set[ValueId]:
+        """Return the values to edit. Every path to `keys` passes one of them. The search ends at any of `stops`."""
+        chosen: set[ValueId] = set()
+        seen, waiting = set(), list(keys)
         while waiting:
-            if (name := waiting.pop()) is not None and name not in seen:
-                seen.add(name)
-                if name not in stops and self._can_be_crossed(name):
-                    waiting += self._parents[name]
+            if (key := waiting.pop()) is not None and key not in seen:
+                seen.add(key)
+                if key not in stops and self._has_parents_in_reach(key):
+                    waiting += self._parents[key]
                 else:
-                    chosen.add(name)
+                    chosen.add(key)
         return chosen
+
+    def _has_parents_in_reach(self, key: ValueId) -> bool:
+        return self.can_reach(self._parents[key])

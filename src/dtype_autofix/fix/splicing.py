@@ -7,43 +7,47 @@ import codecs
 import io
 import tokenize
 from collections.abc import Collection
+from typing import NamedTuple
 
 from dtype_autofix.edits.edit import Edit, Point, Splice, splices_of, text_between
 
 
-class UnfitError(Exception):
-    """The edits were made for another text, or cannot be written in this one."""
+class OtherTextError(Exception):
+    """The edits were made for another text."""
 
 
-def edited(source: bytes, edits: Collection[Edit]) -> tuple[bytes, int]:
-    """With the number of the line that imports torch, if one had to be added, and otherwise 0."""
+class EditedSource(NamedTuple):
+    text: bytes
+    added_line: int
+    """The number of the line that imports torch, if one had to be added, and otherwise 0."""
+
+
+def apply(source: bytes, edits: Collection[Edit]) -> EditedSource:
+    """Apply edits. It raises SyntaxError or UnicodeError where they cannot be written in this source."""
     mark = codecs.BOM_UTF8 if source.startswith(codecs.BOM_UTF8) else b""
-    try:
-        encoding = tokenize.detect_encoding(io.BytesIO(source).readline)[0].removesuffix("-sig")
-        raw = source.removeprefix(mark).splitlines(keepends=True)
-        lines = [line.rstrip(b"\r\n").decode(encoding) for line in raw]
-        if any(text_between(lines, edit.start, edit.end) != edit.old for edit in edits):
-            raise UnfitError("it is not the text that ran")
+    encoding = tokenize.detect_encoding(io.BytesIO(source).readline)[0].removesuffix("-sig")
+    raw = source.removeprefix(mark).splitlines(keepends=True)
+    lines = [line.rstrip(b"\r\n").decode(encoding) for line in raw]
+    if any(text_between(lines, edit.start, edit.end) != edit.old for edit in edits):
+        raise OtherTextError
 
-        def offset(point: Point) -> int:
-            return sum(map(len, raw[: point[0] - 1])) + len(lines[point[0] - 1][: point[1]].encode(encoding))
+    def offset(point: Point) -> int:
+        return sum(map(len, raw[: point[0] - 1])) + len(lines[point[0] - 1][: point[1]].encode(encoding))
 
-        splices, added = splices_of(edits), 0
-        if any(edit.needs_torch for edit in edits):
-            added = _line_for_the_import(ast.parse(source))
-            line_end = raw[0][len(raw[0].rstrip(b"\r\n")) :].decode() or "\n"
-            splices = [Splice((added, 0), (added, 0), f"import torch{line_end}"), *splices]
-        result = b"".join(raw)
-        for splice in sorted(splices, key=lambda each: each.start)[::-1]:
-            result = result[: offset(splice.start)] + splice.text.encode(encoding) + result[offset(splice.end) :]
-        ast.parse(mark + result)
-    except (SyntaxError, UnicodeError) as error:
-        raise UnfitError(f"the edits cannot be written in it: {error}") from None
-    return mark + result, added
+    splices, added = splices_of(edits), 0
+    if any(edit.needs_torch for edit in edits):
+        added = _line_for_the_import(ast.parse(source))
+        line_end = raw[0][len(raw[0].rstrip(b"\r\n")) :].decode() or "\n"
+        splices = [Splice((added, 0), (added, 0), f"import torch{line_end}"), *splices]
+    result = b"".join(raw)
+    for splice in sorted(splices, key=lambda each: each.start)[::-1]:
+        result = result[: offset(splice.start)] + splice.text.encode(encoding) + result[offset(splice.end) :]
+    ast.parse(mark + result)
+    return EditedSource(mark + result, added)
 
 
 def _line_for_the_import(tree: ast.Module) -> int:
-    """Beside the file's own import from torch, since code above that may set variables which torch reads."""
+    """Find the line of the file's own import from torch, since code above that may set variables which torch reads."""
     body = tree.body[ast.get_docstring(tree) is not None :]
     body = [each for each in body if not (isinstance(each, ast.ImportFrom) and each.module == "__future__")]
     starts_a_line = [each for each in body if each.col_offset == 0]

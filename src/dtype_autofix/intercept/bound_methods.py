@@ -11,17 +11,15 @@ from types import MethodType
 from typing import Any
 
 from dtype_autofix.intercept import targets
+from dtype_autofix.intercept.calls import Function
+from dtype_autofix.intercept.hooks import Hooks
 
 
-@functools.cache
-def keep_bound_in_copies() -> None:
+def keep_bound_in_copies(hooks: Hooks) -> None:
     copiers = vars(copy)["_deepcopy_dispatch"]
-    copy_a_python_method = copiers[MethodType]
-    builtins = {
-        id(target.wrapper) for target in targets.by_wrapper.values() if not hasattr(target.original, "__code__")
-    }
+    hooks.replace(copiers, MethodType, functools.partial(_copy_a_method, copiers[MethodType]))
 
-    def copy_a_method(method: MethodType, memo: dict[int, Any]) -> Any:
-        return method if id(method.__func__) in builtins else copy_a_python_method(method, memo)
 
-    targets.put((copiers, MethodType), copy_a_method)  # type: ignore[arg-type]
+def _copy_a_method(copy_a_python_method: Function, method: MethodType, memo: dict[int, Any]) -> Any:
+    original = targets.builtin_behind(method.__func__)
+    return method if original and not hasattr(original, "__code__") else copy_a_python_method(method, memo)

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 from dtype_autofix.core import events, registry
 from dtype_autofix.core.callsites import site_at
-from dtype_autofix.core.events import Concern, Fault, Repair
+from dtype_autofix.core.events import Diagnostic, Fault, Repair
 from dtype_autofix.core.public import StrictModeError
 from dtype_autofix.core.tensors import is_layer, is_tensor, tensors_in
 from dtype_autofix.edits.casts import Cast
@@ -17,7 +17,7 @@ from dtype_autofix.intercept.guard import FAILED, guarded
 from dtype_autofix.source import stack
 
 operand_subscribers: list[Callable[[Fault, Any], None]] = []
-"""These are given each fault with the operand that was wrong, once for each instruction."""
+"""These are given each repair as it will be announced, with each operand that was wrong."""
 repair_subscribers: list[Callable[[Fault, list[Cast]], None]] = []
 """These are given every repair of a call, with what it changed. While there is one, no repair is replayed."""
 _worded: dict[tuple[Fault, int], Fault] = {}
@@ -39,19 +39,17 @@ def build_fault(patch: str, repair: Repair, plan: Plan, call: Call) -> Fault:
     if (key := (fault, user.f_lasti)) not in _worded:
         worded = guarded("the wording of a notice", _word, fault, repair, call, plan)
         _worded[key] = fault if worded is FAILED else worded
+    for operand_subscriber in operand_subscribers:
+        for cast in _casts_of(plan, repair, call):
+            if is_tensor(cast.old):
+                guarded("diagnose", operand_subscriber, _worded[key], cast.old)
     return _worded[key]
 
 
 def _word(fault: Fault, repair: Repair, call: Call, plan: Plan) -> Fault:
-    from dtype_autofix.edits import wording  # A healthy program does not pay for this import.
+    from dtype_autofix.edits import notice  # A healthy program does not pay for this import.
 
-    casts = _casts_of(plan, repair, call)
-    fault = wording.with_layer_and_edit(fault, casts)
-    for subscriber in operand_subscribers:
-        for cast in casts:
-            if is_tensor(cast.old):
-                subscriber(fault, cast.old)
-    return fault
+    return notice.with_layer_and_edit(fault, _casts_of(plan, repair, call))
 
 
 def _casts_of(plan: Plan, repair: Repair, call: Call) -> list[Cast]:
@@ -96,9 +94,9 @@ def _publish(fault: Fault) -> None:
     events.publish(fault)
 
 
-def warn_of(patch: str, concern: Concern, may_be_meant: bool = False) -> None:
+def warn_of(patch: str, diagnostic: Diagnostic, may_be_meant: bool = False) -> None:
     """For a fault that raises nothing and is not repaired. Strict mode refuses it, unless it may be meant."""
-    fault = Fault(patch, stack.users_site(), concern)
+    fault = Fault(patch, stack.users_site(), diagnostic)
     if is_strict() and not may_be_meant:
         refuse(fault)
     events.publish(fault)

@@ -13,12 +13,18 @@ from typing import Any
 
 import torch
 import wrapt
-from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+from torch.optim.optimizer import (
+    Optimizer,
+    _global_optimizer_pre_hooks,
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 
 from dtype_autofix.context import dynamo
 from dtype_autofix.intercept import dispatch, targets
 from dtype_autofix.intercept.calls import BEFORE, Call, Decide, Function, Rule
 from dtype_autofix.intercept.guard import FAILED, guarded
+from dtype_autofix.intercept.hooks import PERMANENT, Hooks
 from dtype_autofix.source import stack
 
 _STOCK_MODULES = ("torch.optim.", "transformers.optimization")
@@ -52,6 +58,9 @@ class _AddRule:
 
     def apply(self, patch_id: str) -> None:
         _add_hooks()
+        self.add_rule(patch_id)
+
+    def add_rule(self, patch_id: str) -> None:
         self._moment.add_rule(self._rule._replace(names=("optimizer", "notes"), patch=patch_id))
 
     def undo(self, patch_id: str) -> None:
@@ -61,6 +70,14 @@ class _AddRule:
 def before_update(decide: Decide, *, when: Callable[[Any], bool]) -> _AddRule:
     """As any optimizer's step begins or, in a step with a closure, each time that the closure has run."""
     return _AddRule(_gradients_are_ready, decide, when)
+
+
+def hook_before_update(hooks: Hooks, decide: Decide, when: Callable[[Any], bool]) -> None:
+    """Like `before_update`, for a rule that belongs to no patch."""
+    (change := before_update(decide, when=when)).add_rule(hooks.name)
+    hooks.on_close(change.undo, hooks.name)
+    if _before_step not in _global_optimizer_pre_hooks.values():  # No patch has put it there.
+        hooks.on_close(register_optimizer_step_pre_hook(_before_step).remove)
 
 
 def before_stock_update(decide: Decide, *, when: Callable[[Any], bool], is_last_resort: bool = False) -> _AddRule:
@@ -99,6 +116,19 @@ def closure_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return closure if callable(closure) else None
 
 
+def is_inside_a_step() -> bool:
+    """Whether an optimizer's `step` is on the stack."""
+    return any(
+        frame.f_code.co_name == "wrapper" and stack.module_name(frame) == "torch.optim.optimizer"
+        for frame in stack.frames()
+    )
+
+
+def is_inside_a_closure() -> bool:
+    """Whether the closure of a step that some rule follows is on the stack."""
+    return any(frame.f_code.co_name == "run_and_arrive" and stack.is_ours(frame) for frame in stack.frames())
+
+
 def saved_states(optimizer: Any, checkpoint: dict[str, Any]) -> Iterator[tuple[Any, dict[str, Any]]]:
     """Each weight with its state in the checkpoint, which knows weights only by their numbers."""
     weights = (weight for group in optimizer.param_groups for weight in group["params"])
@@ -112,7 +142,7 @@ def _add_hooks() -> None:
     register_optimizer_step_post_hook(_after_step)
     for kind in stock_classes(torch.optim):
         if "_init_group" in vars(kind) and "eps" in inspect.signature(kind).parameters:
-            targets.add_internal_hook(kind, "_init_group", BEFORE, _begin_stock_update, _is_first_wanted_group)
+            PERMANENT.add(kind, "_init_group", BEFORE, _begin_stock_update, _is_first_wanted_group)
 
 
 @dynamo.skip_frames_of

@@ -81,20 +81,20 @@ def _is_a_builtin(function: Any) -> bool:
     return isinstance(targets.original_of(function), _BUILTIN_TYPES)
 
 
-class _Row(NamedTuple):
+class Row(NamedTuple):
     parent: Any
     name: str
     kind: type[targets.Target]
     parameters: tuple[str, ...]
 
 
-def _rows(owner: Any, table: Table | str) -> list[_Row]:
+def _rows(owner: Any, table: Table | str) -> list[Row]:
     if isinstance(table, str):
-        return [_row(owner, table, "")]
+        return [row_for(owner, table, "")]
     rows = []
     for path, parameters in table.items():
         try:
-            rows.append(_row(owner, path, parameters))
+            rows.append(row_for(owner, path, parameters))
         except AttributeError:
             # A release that lacks a public operator lacks its fault too. A private name may have been changed, though.
             absent_targets.add(path)
@@ -103,21 +103,21 @@ def _rows(owner: Any, table: Table | str) -> list[_Row]:
     return rows
 
 
-def _row(owner: Any, path: str, parameters: str) -> _Row:
+def row_for(owner: Any, path: str, parameters: str) -> Row:
     parent, name, function = targets.resolve(owner, path)
     code = getattr(inspect.unwrap(function), "__code__", None)
     names = tuple(parameters.split()) or (code.co_varnames[: code.co_argcount] if code else ())
     if getattr(owner, "__name__", "") != "torch" or not (_is_a_builtin(function) or parent is owner.Tensor):
-        return _Row(parent, name, targets.Target, names)
+        return Row(parent, name, targets.Target, names)
     from dtype_autofix.intercept.builtins import Builtin  # It needs torch, and not every patch does.
 
-    return _Row(parent, name, Builtin, names)
+    return Row(parent, name, Builtin, names)
 
 
 class AddRule:
     """The change that adds one rule to the targets of a table."""
 
-    def __init__(self, rule: Rule, rows: list[_Row]) -> None:
+    def __init__(self, rule: Rule, rows: list[Row]) -> None:
         self._rule, self._rows = rule, rows
         self._targets: list[targets.Target] = []
 

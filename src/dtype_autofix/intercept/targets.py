@@ -1,7 +1,8 @@
 """A target is a function that rules are about. It has one wrapper, which all patches share.
 
-A wrapper is put in place as its library's import ends, and stays there even if it loses its rules. Programs keep
-functions in tables and wrap them again, so a function's identity must never change later.
+A patch's wrapper is put in place as its library's import ends, and stays there even if it loses its rules. Programs
+keep functions in tables and wrap them again, so a function's identity must never change later. Only a wrapper that a
+session of `diagnose` or `fix` has added is taken out again.
 """
 
 from __future__ import annotations
@@ -13,11 +14,16 @@ from typing import Any
 
 from dtype_autofix.context import dynamo
 from dtype_autofix.intercept import dispatch, wrapper
-from dtype_autofix.intercept.calls import ON_REFUSAL, STAGES, Call, Decide, Function, Rule, every_call
+from dtype_autofix.intercept.calls import ON_REFUSAL, STAGES, Call, Function, Rule
 
 Place = tuple[Any, str]
 """A module or a class with an attribute's name, or a dictionary with a key."""
 by_wrapper: dict[Function, Target] = {}
+builtins_by_id: dict[int, Target] = {}
+"""The targets that are builtins, by the id of their wrapper."""
+_taken_out: dict[tuple[int, str, int], Target] = {}
+"""A later session uses the same wrapper again, since compilers remember a function by its id."""
+_ABSENT = object()
 
 
 class RuleSet:
@@ -42,7 +48,7 @@ class RuleSet:
 class Target(RuleSet):
     """A function that is written in Python. Its wrapper uses `needs_precheck`, `precheck` and `repair`."""
 
-    is_a_builtin = False
+    is_a_builtin = is_permanent = False
     needs_precheck: Callable[[tuple[Any, ...], dict[str, Any]], bool] | None = None
     """The cheapest test that will do, or None. The fullest one at every call would add a tenth to a toy's step."""
 
@@ -58,6 +64,17 @@ class Target(RuleSet):
     def set_rules(self, rules: Iterable[Rule]) -> None:
         super().set_rules(rules)
         self.choose_test()
+
+    def install(self, key: tuple[int, str, int]) -> None:
+        self._key, self._undo_steps = key, [put_temporarily(place, self.wrapper) for place in self.places]
+
+    def release(self, rule: Rule) -> None:
+        """Remove a rule. If it was the last of a target that is not permanent, put the original function back."""
+        self.set_rules(each for each in self.rules if each is not rule)
+        if not (self.rules or self.is_permanent):
+            for undo in self._undo_steps:
+                undo()
+            _taken_out[self._key] = self
 
     def choose_test(self) -> None:
         self.needs_precheck = self._is_wanted if self.watching_rules else None
@@ -85,32 +102,58 @@ def original_of(function: Function) -> Function:
     return target.original if (target := by_wrapper.get(function)) else function
 
 
-def target_at(owner: Any, name: str, kind: type[Target] = Target) -> Target:
-    """The first to ask for a target has it wrapped."""
+def builtin_behind(value: Any) -> Function | None:
+    """The builtin that a wrapper stands for, or None for any other value. The value need not be hashable."""
+    return target.original if (target := builtins_by_id.get(id(value))) else None
+
+
+def wrapped_builtins() -> list[tuple[Function, Function]]:
+    """Each wrapper of a builtin, with that builtin."""
+    return [(target.wrapper, target.original) for target in builtins_by_id.values()]
+
+
+def target_at(owner: Any, name: str, kind: type[Target] = Target, is_permanent: bool = True) -> Target:
+    """Return the target for a function. The first to ask for it has it wrapped."""
     *_, function = resolve(owner, name)
-    if function in by_wrapper:
-        return by_wrapper[function]
-    target = kind(owner, name, function)
-    by_wrapper[target.wrapper] = target
-    for place in target.places:
-        put(place, target.wrapper)
+    if not (target := by_wrapper.get(function)):
+        key = id(owner), name, id(function)
+        target = _taken_out.pop(key, None) or kind(owner, name, function)
+        by_wrapper[target.wrapper] = target
+        if target.is_a_builtin:
+            builtins_by_id[id(target.wrapper)] = target
+        target.install(key)
+    target.is_permanent |= is_permanent
     return target
 
 
-def put(place: Place, function: Any) -> None:
+def put(place: Place, value: Any) -> None:
     import wrapt
 
     owner, name = place
     if isinstance(owner, dict):
-        owner[name] = function
+        owner[name] = value
         return
-    current = wrapt.resolve_path(owner, name)[-1] if isinstance(owner, type) else None
+    current = inspect.getattr_static(owner, name, None) if isinstance(owner, type) else None
     decorator: Any = type(current) if isinstance(current, (classmethod, staticmethod)) else None
-    wrapt.apply_patch(owner, name, decorator(function) if decorator else function)
+    wrapt.apply_patch(owner, name, decorator(value) if decorator else value)
 
 
-def add_internal_hook(owner: Any, name: str, stage: str, decide: Decide, when: Function = every_call) -> None:
-    """Add a rule of the package's own, which belongs to no patch. Adding it again replaces it."""
-    target, label = target_at(owner, name), f"the hook {stage} {name}"
-    target.remove_rules_of(label)
-    target.add_rule(Rule(stage, decide, when, patch=label))
+def put_temporarily(place: Place, value: Any) -> Callable[[], None]:
+    """Put a value in a place, and return a function that undoes this unless the program has replaced the value."""
+    owner, name = place
+    entries = owner if isinstance(owner, dict) else vars(owner)
+    earlier = entries.get(name, _ABSENT)
+    put(place, value)
+    ours = entries.get(name)
+
+    def undo() -> None:
+        if entries.get(name) is not ours:
+            return
+        if earlier is _ABSENT:  # A class has inherited it, or a module has looked it up elsewhere.
+            delattr(owner, name)
+        elif isinstance(owner, dict):
+            owner[name] = earlier
+        else:
+            setattr(owner, name, earlier)
+
+    return undo

@@ -89,6 +89,11 @@ def repair_of(subject: str, source: torch.dtype, target: torch.dtype) -> Repair:
     return Repair(subject, source, target, loses_precision(source, target))
 
 
+def repair_of_layer(operand: str, source: torch.dtype, target: torch.dtype) -> Repair:
+    """The repair that casts a layer's "input", "bias" or the like to the dtype of its weights."""
+    return repair_of(f"a layer's {operand}", source, target)._replace(layer_operand=operand)
+
+
 @functools.cache
 def to(dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
     """A cast between floats, which never makes a finite value infinite. Where it would, the rule declines."""

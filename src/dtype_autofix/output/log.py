@@ -53,8 +53,8 @@ class _Log:
             "file": fault.site.file,
             "line": fault.site.line,
             "layer": fault.layer,
-            "subject": fault.what.subject,
-            **_fields_of(fault.what),
+            "subject": fault.event.subject,
+            **_fields_of(fault.event),
             "count": self._fired[fault] - self._written[fault],
             "fix_by_hand": fault.by_hand,
         }
@@ -70,12 +70,12 @@ class _Log:
             events.internal_warning(f"DTYPE_AUTOFIX_LOG cannot be written, so repairs go on without the log: {error}")
 
 
-def _fields_of(what: events.Repair | events.Concern) -> dict[str, object]:
-    if isinstance(what, events.Repair):
-        found, used = events.dtype_name(what.found), events.dtype_name(what.used)
-        return {"kind": "repair", "from": found, "to": used, "precision_lost": what.lossy, "message": ""}
-    dtype = events.dtype_name(what.dtype)
-    return {"kind": what.kind, "from": dtype, "to": dtype, "precision_lost": False, "message": what.message}
+def _fields_of(event: events.Repair | events.Diagnostic) -> dict[str, object]:
+    if isinstance(event, events.Repair):
+        found, used = events.dtype_name(event.found), events.dtype_name(event.used)
+        return {"kind": "repair", "from": found, "to": used, "precision_lost": event.lossy, "message": ""}
+    dtype = events.dtype_name(event.dtype)
+    return {"kind": event.kind, "from": dtype, "to": dtype, "precision_lost": False, "message": event.message}
 
 
 _logs: dict[int, _Log] = {}

@@ -8,7 +8,7 @@ import os
 
 from dtype_autofix.core import callsites, events, registry
 from dtype_autofix.output import loader_workers
-from dtype_autofix.output.text import printable
+from dtype_autofix.output.text import for_terminal, printable
 from dtype_autofix.source import layers
 
 _NAME = "dtype_autofix"
@@ -21,8 +21,8 @@ _offered: set[object] = set()
 
 
 def announce(fault: events.Fault) -> None:
-    what = fault.what
-    if isinstance(what, events.Repair) and not what.detail and not _is_news(fault, what):
+    event = fault.event
+    if isinstance(event, events.Repair) and not event.detail and not _is_news(fault, event):
         return
     if not loader_workers.another_has_said(notice := fault.describe()):
         warn(notice)
@@ -45,7 +45,8 @@ def _is_news(fault: events.Fault, repair: events.Repair) -> bool:
 
 
 def _name_the_command() -> None:
-    if _offered and not registry.current_settings().fix_file:
+    session = registry.current_settings().session
+    if _offered and not (session and session.kind == "fix"):
         warn("`dtype-autofix fix -- YOUR COMMAND` writes these fixes as a diff, each at its cause.")
 
 
@@ -55,7 +56,9 @@ def warn(message: str) -> None:
     logger = logging.getLogger(_NAME) if _NAME in logging.root.manager.loggerDict else _unregistered
     if logger.disabled or logger.level > logging.WARNING:
         return
-    record = logger.makeRecord(_NAME, logging.WARNING, __file__, 0, "%s %s", (events.PREFIX, printable(message)), None)
+    # A job's log is read elsewhere, so there the paths stay absolute.
+    shown = for_terminal(message) if registry.current_settings().session else printable(message)
+    record = logger.makeRecord(_NAME, logging.WARNING, __file__, 0, "%s %s", (events.PREFIX, shown), None)
     if logger.handlers or not logger.propagate or any(_shows(each, record) for each in logging.root.handlers):
         logger.handle(record)
     elif logger.filter(record):

@@ -1,6 +1,8 @@
 """Text for terminals and logs."""
 
 import contextlib
+import os
+import re
 import sys
 import textwrap
 
@@ -14,9 +16,17 @@ def printable(text: str) -> str:
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
-def wrapped(text: str, indent: str = "") -> str:
+def for_terminal(text: str) -> str:
+    """Make text printable, and shorten each path in it that is under the current folder."""
+    with contextlib.suppress(OSError):  # The program may have removed that folder.
+        text = re.sub(rf"(?<!\S){re.escape(os.getcwd() + os.sep)}", "", text)
+    return printable(text)
+
+
+def wrapped(text: str, indent: str = "", later_indent: str = "") -> str:
+    """Wrap a paragraph. `later_indent` is for the lines after the first, where that differs."""
     return textwrap.fill(
-        printable(text), WIDTH, initial_indent=indent, subsequent_indent=indent, break_on_hyphens=False
+        printable(text), WIDTH, initial_indent=indent, subsequent_indent=later_indent or indent, break_on_hyphens=False
     )
 
 

@@ -1,1 +1,0 @@
-"""Watches every operator of a process that `dtype-autofix diagnose` has started. No other process imports this."""

@@ -1,1 +1,0 @@
-"""Gives half-precision values a float32 shadow. Only `dtype-autofix diagnose --precision` imports this."""

@@ -1,0 +1,1 @@
+"""The part of `diagnose` that runs inside the program: a dispatch mode, and the checks of each operator."""

@@ -1,0 +1,80 @@
+"""Decides whether an inf or a NaN is an overflow, by running its operator again in float32."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from dtype_autofix.diagnosis import operators
+from dtype_autofix.diagnosis.checks.base import Result
+from dtype_autofix.diagnosis.checks.causes import Cause, PendingCauses
+from dtype_autofix.diagnosis.operators import OperatorCall
+from dtype_autofix.numerics import casting
+from dtype_autofix.recording.findings import Overflow
+from dtype_autofix.recording.records import Location
+
+FLOAT16_LIMIT = torch.finfo(torch.float16).max
+_TO_FLOAT32 = dict.fromkeys(casting.HALVES, torch.float32)
+_EXPONENTIALS = ("exp", "exp2", "expm1", "cosh", "sinh")
+_ABSORBING = ("tanh", "sigmoid", "erf", "where", "masked_fill", "tril", "triu")
+_ABSORBING_AN_EXPONENTIAL = ("clamp", "clamp_max", "minimum", "reciprocal")
+_LOWEST_SCORE = -9000
+"""Masks hold -1e4 or less."""
+
+
+def result_in_float32(call: OperatorCall, result: Result) -> Tensor | None:
+    """None for a result that is not in half precision, or whose operator cannot be run again."""
+    is_overwritten = call.operator.is_in_place and call.overwritten is None and call.operator.name != "copy"
+    if result.tensor.dtype not in casting.HALVES or is_overwritten:
+        return None
+    results = call.run_in_wider_dtypes(_TO_FLOAT32) or ()
+    return results[result.position] if result.position < len(results) else None
+
+
+def cause_of(
+    call: OperatorCall, output: Tensor, wide: Tensor, facts: tuple[Location, str, str], pending: PendingCauses
+) -> Cause | None:
+    """The overflow, if `wide` is finite where the output is not. It is reported at once, unless it may be harmless."""
+    lost = wide[wide.isfinite() & ~output.isfinite()] if wide.shape == output.shape else wide.new_empty(0)
+    if not lost.numel():
+        return None
+    symptom = Overflow(*facts, limit=torch.finfo(output.dtype).max, largest=lost.abs().max().item())
+    if symptom.largest > symptom.limit:
+        if _only_hides_scores(call, lost, output):  # That is reported only if a NaN follows from it.
+            return Cause(pending, symptom)
+        if symptom.operator in ("pow", *_EXPONENTIALS) and not symptom.location.is_backward:
+            return _PowerOverflow(pending, symptom)
+    (cause := Cause(pending, symptom)).report()
+    return cause
+
+
+class _PowerOverflow(Cause):
+    """A power or an exponential that has overflowed. That is harmless where inf gives the right result, as in tanh."""
+
+    def has_reached_a_result(self, is_nan: bool, is_a_scalar: bool) -> None:
+        self.wait()
+
+    def has_vanished_in(self, operator: str) -> None:
+        is_an_exponential = self.symptom is not None and self.symptom.operator in _EXPONENTIALS
+        if operator in _ABSORBING or (is_an_exponential and operator in _ABSORBING_AN_EXPONENTIAL):
+            self.stop_waiting()
+        else:
+            self.report()
+
+
+def _only_hides_scores(call: OperatorCall, lost: Tensor, output: Tensor) -> bool:
+    """Whether the values that overflowed are those of an attention mask."""
+    if 1 < lost.numel() < output.numel() and lost[0] < 0 and (lost == lost[0]).all():
+        return True
+    if call.operator.name in operators.CASTS:
+        return bool(((lost <= -1e6) | (lost >= 1e30)).all())
+    if any(abs(constant) >= FLOAT16_LIMIT for constant in call.constants()):
+        return bool((lost == lost[0]).all())  # As in (1 - mask) * -1e9.
+    inputs = call.inputs if call.overwritten is None else [call.overwritten, *call.inputs[1:]]
+    return bool((lost < 0).all()) and any(_holds_a_mask(each) for each in inputs if each.is_floating_point())
+
+
+def _holds_a_mask(tensor: Tensor) -> bool:
+    """Whether it has the dtype's minimum, or one very low value in several places."""
+    low = tensor[(tensor <= _LOWEST_SCORE) & tensor.isfinite()]
+    return bool(low.numel()) and bool(low.min() <= -65000 or (low == low.min()).sum() > 1)

@@ -1,0 +1,189 @@
+"""Runs the checks on each operator, for as long as a command or a block is recording."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from dtype_autofix.core import events
+from dtype_autofix.diagnosis import mode, pauses
+from dtype_autofix.diagnosis.checks.runner import CheckRunner
+from dtype_autofix.diagnosis.operators import Operator, OperatorCall, operator_for
+from dtype_autofix.diagnosis.state import SharedState
+from dtype_autofix.intercept.calls import AFTER, Call
+from dtype_autofix.numerics import casting
+from dtype_autofix.recording.findings import Gap, PatchWarning, RepairSite, Unwatched
+from dtype_autofix.recording.session import Session
+from dtype_autofix.recording.sinks import Recorder, RecordFolder, Sink
+
+if TYPE_CHECKING:  # Only `--precision` imports the shadows.
+    from dtype_autofix.diagnosis.shadows.audit import PrecisionAudit
+
+_lock = threading.RLock()
+
+
+def is_open() -> bool:
+    return mode.MODE.receiver is not None
+
+
+def start_recording(folder: RecordFolder, sink: Sink, has_precision: bool) -> Recording:
+    """Start recording on this thread. If a session is open already, the recording shares it."""
+    with _lock:
+        collector = mode.MODE.receiver or Collector(folder)
+        assert isinstance(collector, Collector)
+        return Recording(collector, Recorder(sink), has_precision)
+
+
+class Recording:
+    """The part of a session that goes into one report: a whole process under the command, or one block."""
+
+    def __init__(self, collector: Collector, recorder: Recorder, has_precision: bool) -> None:
+        self._collector, self.recorder = collector, recorder
+        collector.add(self, has_precision)
+        self._leave = mode.enter()
+
+    def explain(self, error: BaseException) -> None:
+        """Report where the odd dtype came from, if the error is about one."""
+        self._collector.explain(error)
+
+    def stop(self) -> None:
+        """Write what is still undecided. The last recording to stop closes the session."""
+        with _lock:
+            self._leave()
+            self._collector.remove(self)
+
+
+class Collector:
+    def __init__(self, folder: RecordFolder) -> None:
+        self._session = session = Session("diagnose")
+        self._state = SharedState(session, folder)
+        self._checks = CheckRunner(self._state)
+        self._audit: PrecisionAudit | None = None
+        self._recordings: list[Recording] = []
+        self._earlier_threads = set(threading.enumerate())
+        mode.MODE.receiver = self
+        session.on_close(setattr, mode.MODE, "receiver", None)
+        session.on_close(self._state.notes.clear)
+        session.on_new_threads(mode.enter)
+        session.on_error(self.explain)
+        session.on_fork(self._forget_the_parents_counts)
+        session.subscribe(events.fault_subscribers, self._record_fault)
+        session.add_to_builtins(
+            torch, dict.fromkeys(["tensor", "as_tensor"], "data"), AFTER, self._check_python_numbers, _asks_for_a_half
+        )
+        pauses.pause_where_needed(session, self._pause)
+        session.on_close(self._stop_recordings)
+        session.close_at_exit()
+
+    def add(self, recording: Recording, has_precision: bool) -> None:
+        recorder = recording.recorder
+        self._recordings.append(recording)
+        self._state.recorders += (recorder,)
+        running = self._earlier_threads.intersection(threading.enumerate()) - {threading.current_thread()}
+        if running:
+            recorder.write(Unwatched(Gap.EARLIER_THREAD, ", ".join(sorted(each.name for each in running))))
+        if other := mode.foreign_mode():
+            recorder.write(Unwatched(Gap.OTHER_MODE, type(other).__name__))
+        if has_precision:
+            from dtype_autofix.diagnosis.shadows.audit import PrecisionAudit
+
+            self._audit = self._audit or PrecisionAudit(self._state)
+            self._audit.add(recorder)
+
+    def remove(self, recording: Recording) -> None:
+        if recording not in self._recordings:
+            return
+        self._recordings.remove(recording)
+        recorder, resume = recording.recorder, mode.leave()
+        self._state.recorders = tuple(each for each in self._state.recorders if each is not recorder)
+        try:
+            self._checks.write_undecided(recorder)
+            if self._audit and not self._audit.remove(recorder):
+                self._audit = None
+            recorder.flush_counts()
+        finally:
+            resume()
+            if not self._recordings:
+                self._session.close()
+
+    def _stop_recordings(self) -> None:
+        for recording in self._recordings[::-1]:
+            recording.stop()
+
+    def run_and_check(self, operator: Operator, args: Any, kwargs: Any) -> Any:
+        """Run one operator of the program."""
+        audit, call = self._audit, OperatorCall(operator, args, kwargs)
+        if audit is None or not audit.is_running:
+            rows = self._checks.before_op(call)
+            result = self._run(call)
+            self._checks.after_op(rows, result, [])
+            return result
+        end_turn = audit.take_a_turn()
+        try:
+            rows = self._checks.before_op(call)
+            result, readers = audit.run(call, self._run)
+            self._checks.after_op(rows, result, readers)
+        finally:
+            end_turn()
+        return result
+
+    def _run(self, call: OperatorCall) -> Any:
+        try:
+            return call.operator.function(*call.args, **call.kwargs)
+        except Exception as error:
+            self._checks.origins.remember_refusal(error, call)
+            raise
+
+    def before_an_unchecked_operator(self, function: Any, args: Any) -> None:
+        if self._audit:
+            self._audit.before_an_unchecked_operator(function, args)
+
+    def skip_a_subclass(self, kind: type) -> None:
+        self._state.write(Unwatched(Gap.SUBCLASS, kind.__name__))
+
+    def explain(self, error: BaseException) -> None:
+        try:
+            self._checks.explain(error)
+        except Exception as failure:
+            self._state.check_failed(failure)
+
+    def _record_fault(self, fault: events.Fault) -> None:
+        if isinstance(fault.event, events.Diagnostic):
+            self._state.write(PatchWarning(fault.as_plain_data(), time.time()), fault[:2])
+        else:
+            for recorder in self._state.recorders:
+                recorder.count(RepairSite(fault.patch, fault.site))
+
+    def _forget_the_parents_counts(self) -> None:
+        for recorder in self._state.recorders:
+            recorder.forget_counts()
+
+    def _pause(self) -> Callable[[], Any]:
+        self._state.write(Unwatched(Gap.COMPILED_CODE))
+        resumes = [mode.leave(), *([self._audit.pause()] if self._audit else [])]
+        return lambda: [resume() for resume in resumes]
+
+    def _check_python_numbers(self, constructor: Call) -> None:
+        """Python's numbers are rounded before any operator runs, so that is checked as if it were a cast."""
+        if not isinstance(constructor.get("data"), (int, float, list, tuple, range)):
+            return
+        resume, cast = mode.leave(), operator_for(torch.ops.aten._to_copy.default)
+        assert cast
+        try:
+            result = constructor.result.detach()
+            exact = constructor.replace(dtype=torch.float64, device="cpu").run().detach()
+            call = OperatorCall(cast, (exact.to(result.device, torch.float32),), {"dtype": result.dtype})
+            readers = self._audit.run(call, lambda _: result)[1] if self._audit and self._audit.is_running else []
+            self._checks.after_op(self._checks.before_op(call), result, readers)
+        except Exception as error:  # A rule may pass on a lack of memory, and a check may not.
+            self._state.check_failed(error)
+        finally:
+            resume()
+
+
+def _asks_for_a_half(*_: Any, dtype: Any = None, **__: Any) -> bool:
+    return dtype in casting.HALVES and mode.is_on()

@@ -1,0 +1,61 @@
+"""Reads all the numbers that the checks of one operator need, with one wait for the device.
+
+A check that needs numbers is a generator. It yields a list of small tensors, and gets their values back:
+
+    [total] = yield [output.sum()]
+
+The tensors are floats or bools. One without dimensions comes back as a number, and a flat one as a list.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Generator, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Reader = Generator[list[Tensor], list[Any], None]
+_to_python = Tensor.__base__.tolist
+"""Without the hook that `--precision` has on that method."""
+
+
+def run_together(readers: Iterable[Reader], on_error: Callable[[Exception], None]) -> None:
+    """Run each reader up to its `yield`, read what they all ask for, and let them go on."""
+    answered: list[tuple[Reader, Any]] = [(reader, None) for reader in readers]
+    while answered:
+        asking = []
+        wanted: list[Tensor] = []
+        for reader, answer in answered:
+            try:
+                tensors = reader.send(answer)
+            except StopIteration:
+                continue
+            except Exception as error:
+                on_error(error)
+                continue
+            asking.append((reader, len(wanted), len(wanted) + len(tensors)))
+            wanted += tensors
+        if not asking:
+            return
+        values = read(wanted)
+        answered = [(reader, values[start:end]) for reader, start, end in asking]
+
+
+def read(tensors: list[Tensor]) -> list[Any]:
+    if len(tensors) == 1 or all(map(is_on_the_host, tensors)):
+        return list(map(_to_python, tensors))
+    by_device = defaultdict(list)
+    for tensor in tensors:
+        by_device[tensor.device].append(tensor if tensor.dim() else tensor[None])
+    values = {device: iter(_to_python(torch.cat(parts))) for device, parts in by_device.items()}
+    return [
+        list(itertools.islice(values[each.device], len(each))) if each.dim() else next(values[each.device])
+        for each in tensors
+    ]
+
+
+def is_on_the_host(tensor: Tensor) -> bool:
+    return tensor.is_cpu

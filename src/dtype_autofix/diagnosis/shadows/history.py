@@ -1,0 +1,164 @@
+"""What a shadow remembers of its past: where its error grew the most, and where its operands had been rounded."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from dtype_autofix.core.callsites import CallSite
+from dtype_autofix.diagnosis import operators
+from dtype_autofix.diagnosis.shadows import drift
+from dtype_autofix.diagnosis.shadows.drift import Drift
+from dtype_autofix.numerics import casting
+from dtype_autofix.recording.records import Location
+from dtype_autofix.source import stack
+
+_EARLIER_LINES, _MOST_OPERANDS = 2, 4
+_ROUNDING_IN_EPSILONS = 0.2
+"""The RMS of one rounding."""
+_SMALLEST_FLOAT16 = 2.0**-24
+"""An error below this is a large drift only where the result has underflowed. A cancellation leaves a larger one."""
+_STEEP, _RARE = 3.0, 50.0
+_ADDING = ("add", "sub", "rsub")
+
+
+class Rounding:
+    """The operator that last rounded a value to half precision."""
+
+    def __init__(self, location: Location, dtype: torch.dtype, is_a_cast: bool, earlier: list[Rounding]) -> None:
+        self.location, self.dtype, self.is_a_cast = location, dtype, is_a_cast
+        self.weight = _weight_being_cast() if is_a_cast and not location.layer else ""
+        """The weight or buffer that it has rounded, if it is part of a model's cast."""
+        self.earlier_lines = lines_of(earlier, but=location.site)
+
+
+def _weight_being_cast() -> str:
+    for frame in stack.frames():
+        if frame.f_code.co_name == "_apply" and stack.module_name(frame) == "torch.nn.modules.module":
+            variables = stack.variables_of(frame)
+            return f"{type(variables.get('self')).__name__}.{variables.get('key')}"
+    return ""
+
+
+def lines_of(roundings: Sequence[Rounding], but: CallSite) -> list[CallSite]:
+    """The latest few lines that have rounded. The cast of a whole model would be among all of them, and says little."""
+    own = [each.location.site for each in roundings if not each.weight]
+    lines = dict.fromkeys([*own, *(line for each in roundings for line in each.earlier_lines)])
+    return [line for line in lines if line != but][:_EARLIER_LINES]
+
+
+class Growth(NamedTuple):
+    """How much the drift has grown over the operators that have run in a row at one line.
+
+    They are taken together because in a running total no single one of them stands out.
+    """
+
+    location: Location
+    drift_before: float
+    gain: float
+    """The drift after them, over `drift_before`."""
+    values: int
+    operator: str
+    """The one among them with the largest gain. The next three fields are about it too."""
+    operators_gain: float
+    has_underflowed: bool
+    roundings: list[Rounding]
+    """Those of its operands, the worst first."""
+
+    @property
+    def has_a_steep_operator(self) -> bool:
+        return self.operators_gain >= _STEEP
+
+    def may_be_chance(self, times: int) -> bool:
+        """Whether a mean or a difference may just have been small. For n values, a gain of g comes once in g ** n."""
+        return self.has_a_steep_operator and self.gain < _RARE ** (1 / max(self.values * times, 1))
+
+
+class History(NamedTuple):
+    """The drift of a sample of a shadow, and where it came from."""
+
+    drift: Drift
+    operator: str
+    rounding: Rounding
+    latest: Growth
+    """That at the line which made the value."""
+    blamed: Growth
+    """The largest so far."""
+    is_a_gradient: bool
+    is_zero: bool
+    """The true value is 0 as far as float32 can tell, so a relative drift has no meaning."""
+
+    @property
+    def is_lost(self) -> bool:
+        return not self.is_zero and self.drift.share > drift.limit(self.is_a_gradient)
+
+    @property
+    def severity(self) -> tuple[bool, float]:
+        return self.is_lost, self.drift.share
+
+    def of_a_part(self, part: Drift) -> History:
+        """The history of a view, such as a diagonal. If it is far smaller than the rest, that hid its cancellation."""
+        gain = part.share / max(self.drift.share, self.latest.drift_before)
+        is_small = _STEEP**2 * part.size / part.values <= self.drift.size / max(self.drift.values, 1)
+        if self.is_lost or not is_small or gain < _STEEP:
+            return self
+        growth = self.blamed if self.blamed.gain > gain else self.latest._replace(operator=self.operator)
+        return self._replace(blamed=growth._replace(gain=gain, values=part.values, operators_gain=gain))
+
+
+def of_result(name: str, location: Location, dtype: torch.dtype, measured: Drift, operands: list[History]) -> History:
+    """Work out the history of an operator's result from those of its operands."""
+    share = measured.share
+    is_a_gradient = location.is_backward or any(each.is_a_gradient for each in operands)
+    if any(each.is_lost for each in operands):  # One true 0 among them must not hide the result.
+        operands = [each for each in operands if not each.is_zero]
+    if name in _ADDING:  # A term that is too small to matter may have any drift.
+        operands = [each for each in operands if 16 * _mean_error(each.drift) >= _mean_error(measured)] or operands
+    operands = sorted(operands, key=lambda each: -each.drift.share)[:_MOST_OPERANDS]
+    worst, earlier = operands[0] if operands else None, [each.rounding for each in operands]
+    has_rounded = not worst or (dtype in casting.HALVES and name not in operators.MOVING)
+    rounding = Rounding(location, dtype, name in operators.CASTS, earlier) if has_rounded else earlier[0]
+    latest = _growth_at(
+        location, name, dtype, measured, operands, earlier if worst and name not in operators.CASTS else [rounding]
+    )
+    if worst and worst.is_lost and share > drift.limit(is_a_gradient):  # What follows from a loss is no new cause.
+        blamed = worst.blamed
+    else:
+        blamed = max([latest, *(_after_dilution(each.blamed, share) for each in operands)], key=lambda each: each.gain)
+    stays_zero = worst is not None and worst.is_zero and share > min(worst.drift.share, 1) / 2
+    return History(measured, name, rounding, latest, blamed, is_a_gradient, stays_zero or share > drift.NOISE)
+
+
+def _mean_error(measured: Drift) -> float:
+    return measured.error / max(measured.values, 1)
+
+
+def _growth_at(
+    location: Location,
+    name: str,
+    dtype: torch.dtype,
+    measured: Drift,
+    operands: list[History],
+    roundings: list[Rounding],
+) -> Growth:
+    ordinary = _ROUNDING_IN_EPSILONS * torch.finfo(roundings[0].dtype).eps
+    entered_with = [
+        each.latest.drift_before if each.latest.location == location else each.drift.share for each in operands
+    ]
+    before = max([ordinary, *entered_with])
+    own_gain = measured.share / max([ordinary, *(each.drift.share for each in operands)])
+    has_underflowed = dtype is torch.float16 and _mean_error(measured) < _SMALLEST_FLOAT16**2
+    own = Growth(location, before, 0, measured.values, name, own_gain, has_underflowed, roundings)
+    in_a_row = [each.latest for each in operands if each.latest.location == location]
+    steepest = max([own, *in_a_row], key=lambda each: each.operators_gain)
+    gain = measured.share / before
+    # One term of a long total may have been steep by chance. The others dilute that.
+    return steepest._replace(drift_before=before, gain=gain, operators_gain=min(steepest.operators_gain, gain))
+
+
+def _after_dilution(growth: Growth, share: float) -> Growth:
+    """Reduce the gain of a growth whose error has been diluted since."""
+    left = share / growth.drift_before
+    return growth._replace(gain=left) if left < growth.gain else growth

@@ -1,0 +1,98 @@
+"""Measures the drift in full, at the places where numbers leave torch or leave a model."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dtype_autofix.core.tensors import tensors_in
+from dtype_autofix.diagnosis import reads
+from dtype_autofix.diagnosis.plain_tensors import is_plain, is_whole, named_tensors_in
+from dtype_autofix.diagnosis.shadows import drift, store, table
+from dtype_autofix.diagnosis.shadows.store import ShadowStore
+from dtype_autofix.diagnosis.shadows.table import DriftTables, Measurement
+from dtype_autofix.diagnosis.state import SharedState
+from dtype_autofix.recording.findings import Gap, Output
+from dtype_autofix.source import layers, stack
+
+
+class Outputs:
+    def __init__(
+        self, state: SharedState, shadows: ShadowStore, tables: DriftTables, on_error: Callable[[Exception], None]
+    ) -> None:
+        self._state, self._store, self._tables, self._on_error = state, shadows, tables, on_error
+
+    def at_a_read(self, through: str, value: Any) -> None:
+        self._add(Output(through, stack.users_site()), (tensor for _, tensor in named_tensors_in(value)))
+
+    def at_the_end_of_a_layer(self, layer: Any, returned: Any) -> None:
+        """Only the outermost counts. The stack tells which that is, also after a forward that ended in an exception."""
+        calls = (frame for frame in stack.frames() if frame.f_code.co_name == layers.CALL)
+        call = next(calls, None)
+        if call is None or next(calls, None) or torch._C._current_autograd_node():
+            return
+        mask = stack.variables_of(call).get("kwargs", {}).get("attention_mask")
+        for field, tensor in named_tensors_in(returned):
+            is_padded = is_plain(mask) and mask.dim() == 2 and tensor.dim() > 2 and tensor.shape[:2] == mask.shape
+            kept = mask.to(tensor.device) != 0 if is_padded else None
+            self._add(Output("model", stack.users_site(), type(layer).__name__, field), [tensor], kept)
+
+    def at_backward(self, losses: Any) -> None:
+        if not torch._C._current_autograd_node():  # A checkpoint calls backward too.
+            self._judge_gradients()
+            self.at_a_read("loss", losses)
+
+    def at_a_step(self, optimizer: Any) -> None:
+        gradients = [weight.grad for group in optimizer.param_groups for weight in group["params"]]
+        self.add_gradients("step", filter(is_plain, gradients))
+        self._judge_gradients()
+
+    def at_a_collective(self, args: Any) -> None:
+        """Other ranks' shadows are not sent along, so these end here."""
+        tensors = [each for each in tensors_in(args) if is_plain(each) and self._store.shadow_for(each)]
+        if torch._C._current_autograd_node():
+            self.add_gradients("averaging", tensors)
+        else:
+            self.at_a_read("collective", tensors)
+        for tensor in tensors:
+            self._tables.cannot_watch(Gap.COLLECTIVE)
+            self._store.drop(tensor)
+
+    def add_gradients(self, through: str, gradients: Iterable[Tensor]) -> None:
+        if measurement := self._measure(gradients):
+            for each in self._tables:
+                each.add_gradients(Output(through, stack.users_site()), measurement)
+
+    def _judge_gradients(self) -> None:
+        for each in self._tables:
+            each.judge_gradients()
+
+    def _add(self, output: Output, tensors: Iterable[Tensor], kept: Tensor | None = None) -> None:
+        if (measurement := self._measure(tensors, kept)) and not self._state.locator.is_in_a_repair():
+            for each in self._tables:  # Quantities are told apart by where they were computed.
+                each.add(output, measurement, quantity=measurement.history.latest.location)
+
+    def _measure(self, tensors: Iterable[Tensor], kept: Tensor | None = None) -> Measurement | None:
+        """`kept` selects the positions that are not padding."""
+        found: list[Measurement] = []
+        reads.run_together([self._measure_one(each.detach(), kept, found) for each in tensors], self._on_error)
+        return table.combined(found) if found else None
+
+    def _measure_one(self, tensor: Tensor, kept: Tensor | None, found: list[Measurement]) -> reads.Reader:
+        shadow = self._store.shadow_for(tensor)
+        if shadow is None or shadow.history is None or shadow.history.is_zero:
+            return
+        real, wide = (store.as_real(each if kept is None else each[kept]) for each in (tensor, shadow.view_for(tensor)))
+        if not real.numel():
+            return
+        fingerprint, *sums = yield [store.fingerprint_of(tensor), *drift.sums_of(real, wide)]
+        if shadow.is_stale(fingerprint):
+            self._tables.cannot_watch(Gap.WRITE_WITHOUT_OPERATOR)
+            self._store.drop(tensor)
+        elif (measured := drift.of_tensors(real, wide, sums)).size and measured.share <= drift.NOISE:
+            found.append(
+                Measurement(measured, shadow.history if is_whole(tensor) else shadow.history.of_a_part(measured))
+            )

@@ -1,0 +1,127 @@
+"""Keeps the shadows. A storage has one, and a tensor's shadow is the same view of that as the tensor is of its storage.
+
+So views and in-place operators need no other work. A tensor without a shadow counts as exact.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dtype_autofix.diagnosis.notes import UNWRITTEN, Notes, NoteTable
+from dtype_autofix.diagnosis.plain_tensors import is_whole
+from dtype_autofix.diagnosis.shadows import memory
+from dtype_autofix.recording.samples import sample_of
+
+WIDER = {torch.float16: torch.float32, torch.bfloat16: torch.float32, torch.complex32: torch.complex64}
+_SHADOWED = frozenset([*WIDER, *WIDER.values(), torch.float64, torch.complex128])
+_BYTES_BETWEEN_SWEEPS = 2**25
+
+
+class Shadow:
+    history: Any = None
+    fingerprint: list[float] | None = None
+    """A sample of the storage after the last write that the shadow has followed."""
+
+    def __init__(self, values: Tensor, dtype: torch.dtype) -> None:
+        """`values` covers the whole storage, whose real dtype is `dtype`."""
+        self.values, self.dtype = values, dtype
+
+    def view_for(self, tensor: Tensor) -> Tensor:
+        real = as_real(tensor)
+        view = self.values.as_strided(real.shape, real.stride(), real.storage_offset())
+        return view if real is tensor else torch.view_as_complex(view)
+
+    def fits(self, tensor: Tensor) -> bool:
+        """False after the storage has been resized, or for a view of it as another dtype."""
+        has_its_size = tensor.untyped_storage().nbytes() == self.values.numel() * _SIZES[self.dtype]
+        return has_its_size and can_have_a_shadow(tensor) and as_real(tensor).dtype is self.dtype
+
+    def is_stale(self, fingerprint: list[float]) -> bool:
+        """NumPy, compiled code and custom kernels write to memory without an operator that the mode could see."""
+        if self.fingerprint is None or fingerprint == self.fingerprint:
+            return False
+        return repr(fingerprint) != repr(self.fingerprint)  # As text, NaN equals itself.
+
+
+_SIZES = {dtype: torch.finfo(dtype).bits // 8 for dtype in _SHADOWED if not dtype.is_complex}
+
+
+class ShadowStore:
+    def __init__(self, notes: NoteTable) -> None:
+        self._notes, self._bytes_since_sweep = notes, 0
+
+    def shadow_for(self, tensor: Tensor) -> Shadow | None:
+        shadow = notes.shadow if (notes := self._notes.notes_for(tensor)) else None
+        return shadow if shadow and shadow.fits(tensor) else None
+
+    def from_own_values(self, tensor: Tensor) -> Shadow:
+        """Start a shadow that is exact. Unwritten memory gets NaN, which keeps it out of every measure."""
+        notes, real = self._notes.notes_for(tensor), as_real(tensor)
+        values = _storage_of(real).to(WIDER.get(real.dtype, real.dtype), copy=True)
+        is_unwritten = notes.tag is UNWRITTEN and not is_whole(tensor)
+        return self._add(notes, Shadow(values.fill_(math.nan) if is_unwritten else values, real.dtype))
+
+    def from_result(self, tensor: Tensor, wide: Tensor) -> Shadow:
+        """Give a new tensor the result that its operator has computed from shadows."""
+        real, real_wide = as_real(tensor), as_real(wide)
+        has_same_layout = real.stride() == real_wide.stride() and is_whole(real) and is_whole(real_wide)
+        if has_same_layout and real_wide.dtype is WIDER.get(real.dtype, real.dtype):
+            return self._add(self._notes.notes_for(tensor), Shadow(real_wide, real.dtype))
+        shadow = self.from_own_values(tensor)
+        shadow.view_for(tensor).copy_(wide)
+        return shadow
+
+    def restart_all(self, written: list[Tensor]) -> None:
+        """Let shadows go on from values that the program has written, and that they could not follow."""
+        for tensor in written:
+            if (shadow := self.shadow_for(tensor)) is None or is_whole(tensor):
+                self.drop(tensor)
+            else:
+                shadow.view_for(tensor).copy_(tensor)
+                shadow.fingerprint = fingerprint_of(tensor).tolist()
+
+    def drop(self, tensor: Tensor) -> None:
+        if notes := self._notes.notes_for(tensor):
+            notes.shadow = None
+
+    def drop_all(self) -> None:
+        for notes in self._notes.all():
+            notes.shadow = None
+
+    def _add(self, notes: Notes, shadow: Shadow) -> Shadow:
+        """Also free the shadows of freed tensors in good time."""
+        notes.shadow = shadow
+        self._bytes_since_sweep += shadow.values.numel() * shadow.values.element_size()
+        if self._bytes_since_sweep > _BYTES_BETWEEN_SWEEPS:
+            self._bytes_since_sweep = 0
+            self._notes.forget_freed_storages()
+            if shadow.values.is_cpu and memory.is_nearly_full():
+                raise MemoryError
+        return shadow
+
+
+def can_have_a_shadow(tensor: Tensor) -> bool:
+    return tensor.dtype in _SHADOWED and tensor.numel() > 0 and not (tensor.is_conj() or tensor.is_neg())
+
+
+def as_real(tensor: Tensor) -> Tensor:
+    return torch.view_as_real(tensor) if tensor.is_complex() else tensor
+
+
+def covers_its_storage(tensor: Tensor) -> bool:
+    """Whether the tensor's elements, in their order, are those of its storage."""
+    return tensor.is_contiguous() and is_whole(tensor)
+
+
+def fingerprint_of(tensor: Tensor) -> Tensor:
+    """Sample the tensor's whole storage."""
+    real = as_real(tensor)
+    return sample_of(real if covers_its_storage(real) else _storage_of(real))
+
+
+def _storage_of(real: Tensor) -> Tensor:
+    return real.as_strided((real.untyped_storage().nbytes() // real.element_size(),), (1,), 0)

@@ -1,0 +1,147 @@
+"""The user's files: which may be edited, writing them whole or not at all, and the diff."""
+
+from __future__ import annotations
+
+import contextlib
+import difflib
+import enum
+import io
+import os
+import shutil
+import stat
+import tempfile
+import time
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from dtype_autofix.edits.edit import Edit
+from dtype_autofix.fix import splicing
+from dtype_autofix.fix.splicing import EditedSource
+
+_MARKS_OF_AN_ENVIRONMENT = ("pyvenv.cfg", "conda-meta")
+_LIBRARY_FOLDERS = ("site-packages", "dist-packages", "__pypackages__")
+
+
+class SkipReason(enum.Enum):
+    OUTSIDE = enum.auto()
+    INSTALLED = enum.auto()
+    READ_ONLY = enum.auto()
+    HARD_LINKS = enum.auto()
+    CHANGED = enum.auto()
+    CHANGED_WITH_EDITS = enum.auto()
+    UNREADABLE = enum.auto()
+    OTHER_TEXT = enum.auto()
+    UNWRITABLE_EDITS = enum.auto()
+
+
+class Skip(NamedTuple):
+    reason: SkipReason
+    detail: str = ""
+    """The message of the error behind it."""
+
+
+class SourceFiles:
+    def __init__(self, folder: Path) -> None:
+        self.folder, self._start = folder.resolve(), time.time_ns()
+        self.originals: dict[Path, bytes] = {}
+        self.texts: dict[Path, bytes] = {}
+        """What each file holds, unless someone else has changed it."""
+        self.skipped: dict[Path, Skip] = {}
+        self.were_changed_by_others = False
+
+    def can_edit(self, edit: Edit) -> bool:
+        path = Path(edit.file).resolve()
+        if path not in self.texts and path not in self.skipped:
+            try:
+                if reason := self._reason_to_skip(path):
+                    self.skipped[path] = Skip(reason)
+                else:
+                    self.originals[path] = self.texts[path] = path.read_bytes()
+            except OSError as error:
+                self.skipped[path] = Skip(SkipReason.UNREADABLE, str(error.strerror))
+        return path not in self.skipped
+
+    def _reason_to_skip(self, path: Path) -> SkipReason | None:
+        if path.suffix != ".py" or not path.is_relative_to(self.folder):
+            return SkipReason.OUTSIDE
+        folders = [each for each in path.parents if each.is_relative_to(self.folder) and each != self.folder]
+        is_in_an_environment = any((each / mark).exists() for each in folders for mark in _MARKS_OF_AN_ENVIRONMENT)
+        if is_in_an_environment or any(name in path.parts for name in _LIBRARY_FOLDERS):
+            return SkipReason.INSTALLED
+        status = path.stat()
+        # root can write anything, so for root it counts that a file is marked read-only in a folder that is not.
+        is_marked = path.parent.stat().st_mode & stat.S_IWUSR and not status.st_mode & stat.S_IWUSR
+        if is_marked or not (os.access(path, os.W_OK) and os.access(path.parent, os.W_OK)):
+            return SkipReason.READ_ONLY
+        if status.st_nlink > 1:
+            return SkipReason.HARD_LINKS
+        has_changed = any(self._start < each <= time.time_ns() for each in (status.st_mtime_ns, status.st_ctime_ns))
+        return SkipReason.CHANGED if has_changed else None
+
+    def with_edits(self, edits: Collection[Edit]) -> dict[Path, EditedSource]:
+        """Make each file's new text, without writing it. A file that the edits do not fit is skipped."""
+        by_file: defaultdict[Path, list[Edit]] = defaultdict(list)
+        for edit in edits:
+            by_file[Path(edit.file).resolve()].append(edit)
+        results = {}
+        for path, own in by_file.items():
+            try:
+                if self._is_as_we_left_it(path):
+                    results[path] = splicing.apply(self.texts[path], {edit._replace(file="") for edit in own})
+            except splicing.OtherTextError:
+                self.skipped[path] = Skip(SkipReason.OTHER_TEXT)
+            except (SyntaxError, UnicodeError) as error:
+                self.skipped[path] = Skip(SkipReason.UNWRITABLE_EDITS, str(error))
+        return results
+
+    def _is_as_we_left_it(self, path: Path) -> bool:
+        with contextlib.suppress(OSError):
+            if path.read_bytes() == self.texts[path]:
+                return True
+        self.were_changed_by_others = True
+        has_edits = self.texts[path] != self.originals[path]
+        self.skipped[path] = Skip(SkipReason.CHANGED_WITH_EDITS if has_edits else SkipReason.CHANGED)
+        return False
+
+    def write(self, texts: Mapping[Path, bytes]) -> None:
+        for path, text in texts.items():
+            if text != self.texts[path] and self._is_as_we_left_it(path):
+                _replace(path, text)
+                self.texts[path] = text
+
+    def look_for_changes(self) -> None:
+        """Skip each file that was saved during the last run, which therefore has not verified it."""
+        for path in self.texts.keys() - self.skipped.keys():
+            self._is_as_we_left_it(path)
+
+    def changed(self) -> dict[Path, bytes]:
+        """The text of each file that has been edited."""
+        return {path: text for path, text in self.texts.items() if text != self.originals[path]}
+
+    def diff(self, texts: Mapping[Path, bytes]) -> bytes:
+        return b"".join(line for path in sorted(texts) for line in self._diff_of(path, texts[path]))
+
+    def _diff_of(self, path: Path, text: bytes) -> Iterator[bytes]:
+        name = os.fsencode(path.relative_to(self.folder).as_posix())
+        name += b"\t" if b" " in name else b""  # This is how git ends such a name.
+        old, new = io.BytesIO(self.originals[path]).readlines(), io.BytesIO(text).readlines()
+        for line in difflib.diff_bytes(difflib.unified_diff, old, new, b"a/" + name, b"b/" + name):
+            yield line if line.endswith(b"\n") else line + b"\n\\ No newline at end of file\n"
+
+
+def _replace(path: Path, text: bytes) -> None:
+    """Write a file atomically, and keep its owner and mode."""
+    descriptor, name = tempfile.mkstemp(dir=path.parent, prefix=".dtype-autofix-")
+    try:
+        with open(descriptor, "wb") as file:
+            file.write(text)
+            file.flush()
+            os.fsync(descriptor)
+        with contextlib.suppress(OSError, AttributeError):  # Only root can keep another's file theirs.
+            os.chown(name, path.stat().st_uid, path.stat().st_gid)
+        shutil.copymode(path, name)
+        os.replace(name, path)
+    finally:
+        Path(name).unlink(missing_ok=True)

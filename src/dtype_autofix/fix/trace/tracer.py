@@ -1,0 +1,175 @@
+"""The session of `fix` in one process: a function mode that shows each call of torch to the graph of values."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from dtype_autofix.context import dynamo
+from dtype_autofix.core import events
+from dtype_autofix.core.callsites import CallSite
+from dtype_autofix.edits.casts import Cast
+from dtype_autofix.edits.scope import Scope
+from dtype_autofix.fix import seeds
+from dtype_autofix.fix.records import UncaughtError
+from dtype_autofix.fix.trace import layer_calls
+from dtype_autofix.fix.trace.graph import ValueGraph
+from dtype_autofix.fix.trace.layer_calls import LayerCall
+from dtype_autofix.fix.trace.repairs import RepairRecorder
+from dtype_autofix.fix.trace.traced_call import TracedCall
+from dtype_autofix.fix.trace.trials import Trials
+from dtype_autofix.intercept import faults
+from dtype_autofix.intercept.calls import BEFORE, Call, Function, Plan
+from dtype_autofix.intercept.guard import FAILED, DeliberateError, guarded
+from dtype_autofix.numerics import values
+from dtype_autofix.recording.session import Session
+from dtype_autofix.recording.sinks import Recorder, Sink
+
+_METADATA = """
+    size dim numel stride __len__ __hash__ __set__ is_contiguous is_floating_point is_complex is_pinned get_device
+    ndimension nelement storage_offset requires_grad_ register_hook retain_grad _set_grad_enabled device
+    _has_compatible_shallow_copy_type
+"""
+_READ_NO_NUMBERS = frozenset(["", *_METADATA.split()])
+_PROPERTIES_THAT_ARE_VIEWS = ("T", "mT", "data")
+_dispatch_depth = torch._C._len_torch_dispatch_stack
+
+
+def start(sink: Sink) -> Session:
+    """Trace this thread and all later ones, until the session that is returned is closed, or the process ends."""
+    torch.manual_seed(seeds.seed())
+    session, recorder = Session("fix"), Recorder(sink)
+    tracer = Tracer(recorder)
+    session.on_close(recorder.flush_counts)
+    session.on_fork(recorder.forget_counts)
+    session.on_error(functools.partial(_record_error, recorder))
+    session.subscribe(faults.repair_subscribers, tracer.on_repair)
+    session.subscribe(events.fault_subscribers, tracer.repairs.on_announcement)
+    # No mode sees these two.
+    session.add_to_builtins(torch, {"from_numpy": "", "frombuffer": ""}, BEFORE, tracer.follow_a_constructor)
+    session.add(torch.nn.Module, "__call__", BEFORE, tracer.follow_a_layer, tracer.is_a_layer_call_to_follow)
+    session.on_new_threads(tracer.enter)
+    session.on_close(tracer.enter())
+    session.on_close(setattr, tracer, "is_open", False)
+    session.close_at_exit()
+    return session
+
+
+class _ThreadState(threading.local):
+    call: TracedCall | None = None
+
+
+class Tracer(TorchFunctionMode):
+    """torch turns a mode off while the mode makes a call, so a repair's own casts are never seen."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        self._graph, self._trials, self._thread = ValueGraph(recorder), Trials(), _ThreadState()
+        self.repairs, self.is_open = RepairRecorder(self._graph), True
+
+    def enter(self) -> Callable[[], None]:
+        """Trace this thread, and return a function that undoes that."""
+        self.__enter__()
+        return self._leave
+
+    def _leave(self) -> None:
+        if torch.overrides._get_current_function_mode() is self:  # Below a mode of the program's, it stays, inert.
+            self.__exit__(None, None, None)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(func, "__name__", "")
+        if name == "__get__":
+            name = getattr(func.__self__, "__name__", "")
+            if name == "dtype" and self._may_follow():
+                self._hidden(self._check_a_read_of_the_dtype, args[0])
+            if name not in _PROPERTIES_THAT_ARE_VIEWS:
+                return func(*args)
+        return (
+            func(*args, **(kwargs or {}))
+            if name in _READ_NO_NUMBERS
+            else self._follow(Call(func, args, kwargs or {}), name)
+        )
+
+    def follow_a_constructor(self, call: Call) -> Plan:
+        return Plan(call=call._replace(function=functools.partial(self._construct, call.function)))
+
+    def is_a_layer_call_to_follow(self, *_: Any, **__: Any) -> bool:
+        return self._may_follow() and self._graph.locator.callers()[1] is None
+
+    def follow_a_layer(self, call: Call) -> Plan | None:
+        layer_call = self._hidden(LayerCall, self._graph, call, self._graph.running_call(layer_calls.FUNCTION)[0])
+        if layer_call is FAILED:
+            return None
+        return Plan(
+            cleanup=functools.partial(self._hidden, layer_call.restore_the_arguments),
+            finish=functools.partial(self._hidden, layer_call.follow_the_result),
+        )
+
+    def on_repair(self, fault: events.Fault, changed: list[Cast]) -> None:
+        if self._trials.is_running():
+            raise DeliberateError("a trial is not repaired")
+        self._hidden(self.repairs.on_repair, fault, changed, self._thread.call)
+
+    def _construct(self, function: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Any:
+        return self._follow(Call(function, args, kwargs), function.__name__)
+
+    def _may_follow(self) -> bool:
+        """Not inside another call or a trial, and not under a tracer, whose tensors may have no values."""
+        if self._thread.call or self._trials.is_running() or torch._C._is_tracing() or not self.is_open:
+            return False
+        return not _dispatch_depth() or _is_under_diagnose_alone()
+
+    def _follow(self, call: Call, name: str) -> Any:
+        if not self._may_follow() or self._graph.locator.is_in_a_repair():
+            return call.run()
+        if (traced := self._hidden(TracedCall, self._graph, self._trials, call, name)) is FAILED:
+            return call.run()
+        self._thread.call = traced
+        try:
+            result = call.run()
+        finally:
+            self._thread.call = None
+        self._hidden(traced.after_call, result)
+        return result
+
+    def _hidden(self, function: Function, *args: Any) -> Any:
+        """Run a part of `fix` where no mode sees it, and where its failure does not reach the program."""
+        with values.unobserved() if _dispatch_depth() else torch._C.DisableTorchFunction():
+            return guarded("fix", function, *args)
+
+    def _check_a_read_of_the_dtype(self, tensor: Tensor) -> None:
+        """A cast to that dtype follows an edit. Anything else that the user's code does with it may depend on it."""
+        if (value := self._graph.value_for(tensor)) and not self._graph.locator.is_in_a_repair():
+            call, user = self._graph.running_call("dtype")
+            if not call.location.library and self._graph.recorder.is_new((call, value)):
+                parent = getattr(Scope(user).node, "parent", None)
+                is_cast_to = getattr(getattr(parent, "func", None), "attr", "") in ("to", "type", "finfo")
+                if not (is_cast_to or isinstance(parent, (ast.keyword, ast.Assign))):
+                    self._graph.rule_out(value)
+
+
+dynamo.skip_frames_of(Tracer.__torch_function__)
+
+
+def _is_under_diagnose_alone() -> bool:
+    """Whether the only dispatch mode is that of a `diagnose` block in the program."""
+    return _dispatch_depth() == 1 and type(torch._C._get_dispatch_stack_at(0)).__module__.startswith("dtype_autofix.")
+
+
+def _record_error(recorder: Recorder, error: BaseException) -> None:
+    if isinstance(error, SystemExit):
+        return
+    lines = [line.strip() for line in str(error).splitlines() if line.strip()] or [""]
+    # The error of a worker comes with its traceback as the message.
+    summary = lines[-1] if "Traceback (most" in str(error) else f"{type(error).__name__}: {lines[0]}"
+    sites = tuple(CallSite(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__))
+    is_of_a_thread = threading.current_thread() is not threading.main_thread()
+    recorder.write(UncaughtError(summary[:300], sites, time.time(), is_of_a_thread))

@@ -1,1 +1,0 @@
-"""Runs inside each process of the command, and records its faults and the ways by which their dtypes came."""

@@ -1,0 +1,1 @@
+"""What `diagnose` and `fix` share: the session that owns a run, and the records that it leaves."""

@@ -1,0 +1,1 @@
+"""Turns records into a report, and into sentences."""

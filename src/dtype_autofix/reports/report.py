@@ -1,0 +1,189 @@
+"""The report of `diagnose`: the records of all processes, merged, as objects, as JSON data and as a summary."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import os
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from dtype_autofix.core import events
+from dtype_autofix.core.callsites import CallSite
+from dtype_autofix.output import text
+from dtype_autofix.recording import findings
+from dtype_autofix.recording.findings import Detection, OutputDrift, PatchWarning, Symptom, Unwatched
+from dtype_autofix.recording.records import WatchStarted
+from dtype_autofix.recording.sinks import Records
+from dtype_autofix.reports import sentences
+
+FORMAT_VERSION = 1
+_MOST_ROWS = 10
+_ABOUT_ROUNDING = (findings.UpdatesLost, findings.OptimizerStateRounded, findings.WholeNumbersRounded)
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One place where the numbers went wrong."""
+
+    kind: str
+    file: str
+    line: int
+    layer: str
+    operator: str
+    dtype: str
+    rank: int | None
+    message: str
+    fix_by_hand: str
+
+    @classmethod
+    def of(cls, detection: Detection) -> Finding:
+        return cls._of_fault(as_fault(detection.symptom), detection.rank)
+
+    @classmethod
+    def _of_fault(cls, fault: events.Fault, rank: int | None) -> Finding:
+        found = fault.event
+        assert isinstance(found, events.Diagnostic)
+        message = f"{found.message} {found.sizes}".strip()
+        return cls(fault.patch, *fault.site, fault.layer, found.subject, found.dtype, rank, message, fault.by_hand)
+
+    @property
+    def heading(self) -> str:
+        return events.heading(self.kind, CallSite(self.file, self.line), self.rank, self.layer)
+
+    def __str__(self) -> str:
+        return f"{self.heading}: {self.message} {events.BY_HAND} {self.fix_by_hand}"
+
+
+@dataclass(frozen=True)
+class DriftRow:
+    """How far the numbers that leave at one place are from float32. 0.22 is 22%."""
+
+    what: str
+    file: str
+    line: int
+    drift: float
+
+
+@dataclass(frozen=True)
+class RepairRow:
+    patch: str
+    file: str
+    line: int
+    count: int
+
+
+class Report:
+    """What `diagnose` has found. It is empty until the watched block or command has ended."""
+
+    def __init__(self, has_precision: bool = False) -> None:
+        self.findings: list[Finding] = []
+        """In the order of their causes."""
+        self.drifts: list[DriftRow] = []
+        """The worst first."""
+        self.repairs: list[RepairRow] = []
+        self.unwatched: list[str] = []
+        """A sentence for each part of the program that could not be watched."""
+        self._has_precision = has_precision
+        self._is_complete = self._was_watched = False
+        self._gaps: list[str] = []
+        self._printed: set[Finding] = set()
+
+    def complete(self, records: Records, stderr: tuple[int, int] | None = None) -> None:
+        """Fill the report in. The summary does not repeat the findings that have been printed to `stderr`."""
+        self._is_complete, self._was_watched = True, bool(records.of_type(WatchStarted))
+        self.findings, self.drifts = _findings_in(records), _drifts_in(records)
+        detections = records.of_type(Detection)
+        self._printed = {Finding.of(each) for each in detections if stderr and each.printed_to == stderr}
+        self.repairs = [
+            RepairRow(patch, file, line, count) for (patch, (file, line)), count in records.counts().items()
+        ]
+        self._gaps = [sentences.for_gap(each) for each in dict.fromkeys(records.of_type(Unwatched))]
+        self.unwatched = [f"diagnose could not watch {gap}." for gap in self._gaps]
+        if not self._was_watched:
+            self.unwatched.append(f"Nothing was watched, because {sentences.NO_PROCESS_WAS_WATCHED}")
+
+    def to_dict(self) -> dict[str, Any]:
+        """The report as data that `json.dumps` accepts."""
+        tables = {
+            name: list(map(dataclasses.asdict, getattr(self, name))) for name in ("findings", "drifts", "repairs")
+        }
+        return {"format_version": FORMAT_VERSION, **tables, "unwatched": list(self.unwatched)}
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the report to a file whose name ends in .json."""
+        checked_path(path).write_text(json.dumps(self.to_dict(), indent=2) + "\n", encoding="utf-8")
+
+    def summary(self) -> list[str]:
+        """The lines of the closing summary."""
+        if not self._is_complete:
+            return ["diagnose is still watching. Its report is complete once the block has ended."]
+        if not self._was_watched:
+            return [f"nothing was watched, because {sentences.NO_PROCESS_WAS_WATCHED}"]
+        return list(map(text.for_terminal, [*self._drift_table(), *self._list_of_findings()]))
+
+    def __str__(self) -> str:
+        return "\n".join(f"{events.PREFIX} {line}" for line in self.summary())
+
+    __repr__ = __str__
+
+    def _drift_table(self) -> Iterator[str]:
+        if self.drifts:
+            yield "drift from float32, worst first:"
+        elif self._has_precision:
+            yield "nothing was compared with float32, because no half-precision value was seen to reach an output."
+        for row in self.drifts[:_MOST_ROWS]:
+            yield f"{row.drift:9,.{2 if row.drift < 0.001 else 1}%}  {row.what} at {CallSite(row.file, row.line)}"
+        if rest := self.drifts[_MOST_ROWS:]:
+            yield f"and {len(rest)} more with less drift."
+
+    def _list_of_findings(self) -> Iterator[str]:
+        gaps = f", but it could not watch {', or '.join(self._gaps)}" if self._gaps else ""
+        if not self.findings:
+            yield f"diagnose has no findings{gaps}."
+        elif len(self.findings) == 1:
+            yield f"diagnose has 1 finding{gaps}:"
+        else:
+            yield f"diagnose has {len(self.findings)} findings, in the order of their causes{gaps}:"
+        for number, finding in enumerate(self.findings, 1):
+            yield f"{number}. {finding.heading} (see above)" if finding in self._printed else f"{number}. {finding}"
+
+
+def as_fault(symptom: Symptom) -> events.Fault:
+    """Word a symptom, in the form that the audit log takes."""
+    diagnostic = events.Diagnostic("finding", symptom.operator, symptom.dtype, *sentences.for_symptom(symptom))
+    return events.Fault(symptom.kind, symptom.location.site, diagnostic, symptom.location.layer)
+
+
+def checked_path(path: str | os.PathLike[str]) -> Path:
+    if (checked := Path(path).expanduser()).suffix.lower() != ".json":
+        raise ValueError(f"a report is written as JSON, so its name has to end in .json, which {str(path)!r} does not.")
+    return checked
+
+
+def _findings_in(records: Records) -> list[Finding]:
+    """Ranks find the same things, and the first to find one stands for the others."""
+    detections = records.of_type(Detection)
+    losses = [each.symptom for each in detections if isinstance(each.symptom, findings.PrecisionLost)]
+    explained = {site for each in losses for site in (each.location.site, each.rounded_at.site, *each.also_rounded_at)}
+    timed: list[tuple[float, Hashable, Finding]] = [
+        (each.time, each.symptom.key, Finding.of(each))
+        for each in detections
+        if not (isinstance(each.symptom, _ABOUT_ROUNDING) and each.symptom.location.site in explained)
+    ]
+    # A patch's warning is about wrong numbers too, so the summary must not say that nothing was found.
+    timed += [(time, fault[:2], Finding._of_fault(fault, None)) for fault, time in records.of_type(PatchWarning)]
+    firsts: dict[Hashable, Finding] = {}
+    for _, key, finding in sorted(timed, key=lambda each: each[0]):
+        firsts.setdefault(key, finding)
+    return list(firsts.values())
+
+
+def _drifts_in(records: Records) -> list[DriftRow]:
+    """Each place has the worst drift that any process has seen there."""
+    worst: dict[findings.Output, float] = {}
+    for output, drift in sorted(records.of_type(OutputDrift), key=lambda each: -each.drift):
+        worst.setdefault(output, drift)
+    return [DriftRow(sentences.for_output(output), *output.site, drift) for output, drift in worst.items()]
