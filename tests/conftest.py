@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 import sys
@@ -8,11 +9,20 @@ import pytest
 
 from dtype_autofix.core import gates, registry
 from dtype_autofix.output.notices import forget
+from helpers import has
+from support.sandbox import Sandbox
 
 # A warm compile cache would keep an old rule.
 _compile_cache = tempfile.TemporaryDirectory()
 os.environ["TORCHINDUCTOR_CACHE_DIR"] = _compile_cache.name
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+def pytest_ignore_collect(collection_path):
+    """Without torch, most files cannot even be imported to see their markers."""
+    if collection_path.match("test_*.py") and not has("torch") and b"mark.no_torch" not in collection_path.read_bytes():
+        return True
+    return None
 
 
 def pytest_runtest_setup(item):
@@ -30,7 +40,9 @@ def pytest_terminal_summary(terminalreporter):
         words = {"passed": "ran", "failed": "ran", "skipped": "skipped"}
         reports = [(word, report) for key, word in words.items() for report in terminalreporter.stats.get(key, ())]
         lines = [
-            f"{word} {report.nodeid}\n" for word, report in reports if "cuda" not in getattr(report, "keywords", ())
+            f"{word} {report.nodeid}\n"
+            for word, report in reports
+            if word == "ran" or "cuda" not in getattr(report, "keywords", ())
         ]
         Path(folder).mkdir(parents=True, exist_ok=True)
         Path(folder, str(os.getpid())).write_text("".join(lines))
@@ -44,6 +56,13 @@ def seeded():
 
 
 @pytest.fixture(autouse=True)
+def small_heap():
+    """A repair that retypes weights looks at every live object, which takes a second among those of all the tests."""
+    gc.collect()
+    gc.freeze()
+
+
+@pytest.fixture(autouse=True)
 def optimizers_have_their_hooks():
     """On old torch, the first torch.compile takes the hooks off every optimizer, and so out of all later tests."""
     torch = sys.modules.get("torch")
@@ -54,6 +73,17 @@ def optimizers_have_their_hooks():
         if getattr(kind.step, "hooked", False) and kind.step.__code__ is not hook(kind.step).__code__:
             kind.step = hook(kind.step)
             kind.step.hooked = True
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def device(request):
+    """Runs the test on the CPU, and on a GPU if there is one."""
+    return request.param
+
+
+@pytest.fixture
+def sandbox(tmp_path):
+    return Sandbox(tmp_path / "site")
 
 
 @pytest.fixture

@@ -1,3 +1,5 @@
+"""What the tests share. Importing it needs no torch."""
+
 import json
 import os
 import re
@@ -13,6 +15,7 @@ from dtype_autofix.cli import verify
 from dtype_autofix.core import gates
 
 ROOT = Path(__file__).parents[1]
+SUPPORT = ROOT / "tests/support"
 
 
 def run(*arguments, python=sys.executable, stdin=None, cwd=None, **variables):
@@ -32,38 +35,15 @@ def passes(done):
     return done
 
 
-def run_program(name, *arguments, **options):
-    return passes(run(ROOT / "tests/programs" / f"{name}.py", *arguments, **options))
+def run_script(path, *arguments, **variables):
+    """Run a script that has to succeed. It can import from tests/support."""
+    return passes(run(path, *arguments, PYTHONPATH=SUPPORT, **variables))
 
 
-def run_in_forks(scripts, **variables):
-    """Importing torch takes longer than most scripts do."""
-    results = json.loads(run_program("each_in_a_fork", *scripts, **variables).stdout)
+def run_in_forks(scripts, imports=(), **variables):
+    """Importing torch takes longer than most scripts do. So they share one import of it, and of `imports`."""
+    results = json.loads(run_script(SUPPORT / "each_in_a_fork.py", " ".join(imports), *scripts, **variables).stdout)
     return [verify.Run(status == 0, stderr) for status, stderr in results.values()]
-
-
-def diagnose(*arguments, **variables):
-    return run("-m", "dtype_autofix", "diagnose", "--", sys.executable, *arguments, **variables)
-
-
-def audit(*arguments, **variables):
-    return run("-m", "dtype_autofix", "diagnose", "--precision", "--", sys.executable, *arguments, **variables)
-
-
-def findings_in(text):
-    """Each one's kind and line. The notices of patches are left out."""
-    return sorted((kind, int(line)) for kind, line in re.findall(r"(?:fix:|\d\.) (?!torch_)(\w+) at \S+?:(\d+)", text))
-
-
-def marked_findings(program):
-    """Those that the program's comments ask for, such as `# overflow` or `# overflow from 2.3`."""
-    lines = (ROOT / "tests/programs" / f"{program}.py").read_text().splitlines()
-    marks = [(re.search(r"  # ([a-z][a-z_\d]+)(.*)", line), number) for number, line in enumerate(lines, 1)]
-    return sorted(
-        (mark[1], number)
-        for mark, number in marks
-        if mark and has("torch", mark[2].replace("from", ">=").replace("before", "<").strip())
-    )
 
 
 def has(library, releases=""):
@@ -78,6 +58,12 @@ def shows_its_fault(patch_id):
 
 def needs(library, releases=""):
     return pytest.mark.skipif(not has(library, releases), reason=f"needs {library}{releases}")
+
+
+def same(got, want):
+    import torch
+
+    torch.testing.assert_close(got, want, rtol=0, atol=0)
 
 
 class stands:

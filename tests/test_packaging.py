@@ -7,6 +7,7 @@ import pytest
 
 from helpers import ROOT, passes, run
 
+pytestmark = [pytest.mark.slow, pytest.mark.current_stack]
 IS_INSTALLED = "import sys; print(any(type(finder).__module__ == 'dtype_autofix' for finder in sys.meta_path))"
 
 

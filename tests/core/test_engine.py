@@ -4,8 +4,9 @@ import shutil
 import pytest
 
 import dtype_autofix
-from helpers import passes, run, run_code
+from helpers import ROOT, passes, run, run_code
 
+pytestmark = pytest.mark.no_torch
 ASK = "import toy.first; print(toy.first.answer())"
 STATUS = "\nimport dtype_autofix, json; print(json.dumps(dtype_autofix.status()['patches']['toy_halved']))"
 
@@ -267,3 +268,18 @@ def test_strict_raises_with_the_fix_by_hand(sandbox):
 def test_advice_follows_only_an_error_that_ends_the_program(sandbox, ending, is_advised):
     done = sandbox.run(f"import toy; error = TypeError('Got unsupported ScalarType BFloat16'); {ending}")
     assert done.returncode == 1 and ("dtype-autofix: NumPy has no bfloat16." in done.stderr) == is_advised
+
+
+def test_the_public_names_load_on_demand():
+    code = """
+import sys, importlib.metadata, dtype_autofix
+assert [name for name in sys.modules if name.startswith("dtype_autofix")] == ["dtype_autofix"]
+from dtype_autofix import Status, StrictModeError
+assert issubclass(StrictModeError, RuntimeError) and dtype_autofix.status().keys() == Status.__annotations__.keys()
+assert dtype_autofix.__version__ == importlib.metadata.version("dtype-autofix") and not hasattr(dtype_autofix, "x")
+"""
+    passes(run("-c", code))
+
+
+def test_the_readme_quotes_the_pth_line():
+    assert (ROOT / "src/dtype_autofix.pth").read_text() in (ROOT / "README.md").read_text()

@@ -1,10 +1,12 @@
 import pytest
 import torch
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention as attend
 
 from helpers import has, toy_llama
 
+pytestmark = pytest.mark.current_stack
+kernels = pytest.importorskip("torch.nn.attention")
+SDPBackend, sdpa_kernel = kernels.SDPBackend, kernels.sdpa_kernel
 KERNELS = [
     ("cpu", SDPBackend.MATH),
     *(

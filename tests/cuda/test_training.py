@@ -1,12 +1,14 @@
 import socket
+from pathlib import Path
 
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig, Trainer, TrainingArguments
 
-from helpers import needs, run_program, toy_llama
+from helpers import needs, run_script, toy_llama
 
-pytestmark = pytest.mark.cuda
+pytestmark = [pytest.mark.current_stack, pytest.mark.cuda]
+HERE = Path(__file__).parent
 ROWS = [{"input_ids": ids, "labels": ids} for ids in torch.randint(1, 64, (8, 8), generator=torch.Generator()).tolist()]
 QUIET = {"save_strategy": "no", "report_to": [], "disable_tqdm": True}
 
@@ -70,9 +72,10 @@ def test_qlora_with_trainer_and_fsdp(tmp_path, monkeypatch):
     assert len(got) == 4 and got == want
 
 
+@pytest.mark.slow
 @pytest.mark.patch("deepspeed_zero_nonfinite")
 def test_zero():
-    assert "deepspeed_zero_nonfinite" in run_program("zero_on_a_gpu").stderr
+    assert "deepspeed_zero_nonfinite" in run_script(HERE / "script_training.py").stderr
 
 
 @needs("deepspeed", ">=0.15.2")
