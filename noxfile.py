@@ -19,6 +19,7 @@ OLD_STACKS = {
 PYTHONS = ["3.9", "3.10", "3.11", "3.12", "3.13", "3.14", "3.15"]
 OUTCOMES = Path(".nox/outcomes").absolute()
 IN_PARALLEL = ["--numprocesses=auto", "--maxprocesses=4", "--dist=loadfile"]
+ON_OTHER_STACKS = "not current_stack and not no_torch"
 LINTERS = ["ruff==0.17.8", "mypy==2.5.0", "import-linter==2.18"]
 
 
@@ -37,48 +38,41 @@ def install_stack(session, name):
         session.conda_install(f"pytorch={OLD_STACKS[name][1]}=cpu*", "numpy<2", "setuptools<70", channel="conda-forge")
     pins = [line for line in Path(f"stacks/{name}.txt").read_text().splitlines() if not line.startswith("#")]
     deepspeed = [pin for pin in pins if pin.startswith("deepspeed")]
-    tools = ["pytest", "hypothesis", "expecttest", "setuptools", "wheel"]
+    tools = ["pytest", "pytest-xdist", "hypothesis", "expecttest", "setuptools", "wheel"]
     session.install(*tools, *(pin for pin in pins if pin not in deepspeed))
     if deepspeed:  # Its setup.py imports torch.
         session.install("--no-build-isolation", *pins, "ninja", "py-cpuinfo", env={"DS_BUILD_OPS": "0"})
     install_wheel(session)
 
 
-def run_tests(session, *default):
-    session.run("python", "-m", "pytest", *(session.posargs or default), env={"OUTCOMES_DIR": str(OUTCOMES)})
-
-
-def run_opt_in_tests(session, *more):
-    if not session.posargs:
-        variables = {"DTYPE_AUTOFIX": "all", "OUTCOMES_DIR": str(OUTCOMES)}
-        session.run("python", "-m", "pytest", "tests/opt_in", *more, env=variables)
+def run_tests(session, markers):
+    """pyproject.toml explains the markers. Arguments after `--` go to pytest, where another `-m` replaces this one."""
+    arguments = [*IN_PARALLEL, "-m", markers, *session.posargs]
+    session.run("python", "-m", "pytest", *arguments, env={"OUTCOMES_DIR": str(OUTCOMES)})
 
 
 @nox.session
 def tests(session):
-    """Every test that applies to current libraries."""
+    """The quick tests, on current libraries. `nox -- -m slow` runs the others."""
     install_stack(session, "current")
     session.install("coverage", "build")
-    run_tests(session, "--ignore=tests/opt_in", "--ignore=tests/cuda", "-m", "not slow", *IN_PARALLEL)
-    run_opt_in_tests(session, "tests/cuda")
+    run_tests(session, "not slow")
 
 
 for _name, (_python, _) in OLD_STACKS.items():
 
     @nox.session(name=f"stack-{_name}", python=_python, venv_backend=CONDA)
     def old_stack(session, name=_name):
-        """The patches, on libraries of that year."""
+        """The tests that depend on torch's release, on libraries of that year."""
         install_stack(session, name)
-        run_tests(session, "tests/patches", *(["tests/fix/test_edits.py"] if name == "2023" else []))
-        if name == "2024":  # Before that, the CPU has too few half-precision kernels for them.
-            run_opt_in_tests(session)
+        run_tests(session, ON_OTHER_STACKS)
 
 
 @nox.session(name="stack-2025")
 def stack_2025(session):
     """The patches for adapters and DeepSpeed, on later releases of those two, and the tests with torchao."""
     install_stack(session, "2025")
-    run_tests(session, "tests/patches", "tests/cuda", "-k", "adapter or zero or torchao")
+    run_tests(session, "stack_2025")
 
 
 @nox.session(python=False)
@@ -104,10 +98,10 @@ def lint(session):
 def pythons(session):
     """Start-up, the engine and the CLI, which need no torch, on each Python and on both major versions of wrapt."""
     install_wheel(session)
-    session.install("pytest", "coverage", "wrapt>=2")
-    run_tests(session, "tests/core")
+    session.install("pytest", "pytest-xdist", "coverage", "wrapt>=2")
+    run_tests(session, "no_torch")
     session.install("wrapt<2")
-    run_tests(session, "tests/core/test_engine.py", "tests/core/test_audit.py")  # The commands do not import wrapt.
+    run_tests(session, "no_torch")
 
 
 @nox.session
@@ -125,29 +119,9 @@ def refusals(session):
 
 
 @nox.session
-def training(session):
-    """Show the faults of training on a real model."""
-    install_stack(session, "current")
-    session.run("python", "tools/training_faults.py", *session.posargs)
-
-
-@nox.session
 def benchmark(session):
     install_stack(session, "current")
     session.run("python", "tools/benchmark.py", *session.posargs)
-
-
-@nox.session
-def fixes(session):
-    """Run `fix --write` on every patch's reproducer."""
-    install_stack(session, "current")
-    session.run("python", "tools/fixes.py", *session.posargs)
-
-
-@nox.session(name="diagnose-cost")
-def diagnose_cost(session):
-    install_stack(session, "current")
-    session.run("python", "tools/diagnose_cost.py", *session.posargs)
 
 
 @nox.session(name="false-alarms")
@@ -158,18 +132,10 @@ def false_alarms(session):
 
 
 @nox.session
-def drifts(session):
-    """Run healthy models under diagnose --precision, and hold its figures against reruns in float32."""
-    install_stack(session, "current")
-    session.run("python", "tools/drifts.py", *session.posargs)
-
-
-@nox.session
 def newest(session):
-    """The patches, on the newest release of each library."""
+    """The tests that depend on torch's release, on the newest release of each library."""
     install_stack(session, "newest")
-    run_tests(session, "tests/patches")
-    run_opt_in_tests(session)
+    run_tests(session, ON_OTHER_STACKS)
 
 
 @nox.session(python=False)
