@@ -9,9 +9,8 @@ HERE = Path(__file__).parent
 
 
 def test_master_weights():
-    said = run_script(
-        HERE / "script_torch_bf16_master_weights.py", DTYPE_AUTOFIX_ENABLE="torch_bf16_master_weights"
-    ).stderr
+    script = HERE / "script_torch_bf16_master_weights.py"
+    said = run_script(script, DTYPE_AUTOFIX_ENABLE="torch_bf16_master_weights").stderr
     assert "the copies take" in said and "torch_bf16_lost_updates" not in said
 
 
