@@ -52,11 +52,11 @@ def test_a_log_that_cannot_be_written_gets_one_warning(sandbox, tmp_path, full):
 
 def test_a_warning_reaches_the_log_the_report_and_the_status(sandbox, tmp_path):
     fix = """
-        from dtype_autofix.authoring import Concern, after, warn_of
+        from dtype_autofix.authoring import Diagnostic, after, warn_of
 
         def changes(module):
-            concern = Concern("warning", "the answer", "half", "it is halved.")
-            return [after(module, "answer", lambda call: warn_of("toy_halved", concern))]
+            diagnostic = Diagnostic("warning", "the answer", "half", "it is halved.")
+            return [after(module, "answer", lambda call: warn_of("toy_halved", diagnostic))]
     """
     sandbox.add_patch("toy_halved", fix)
     code = REPEAT.format(1) + "import dtype_autofix; print(dtype_autofix.status()['patches']['toy_halved']['fired'])"

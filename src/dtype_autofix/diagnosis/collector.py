@@ -116,26 +116,26 @@ class Collector:
 
     def run_and_check(self, operator: Operator, args: Any, kwargs: Any) -> Any:
         """Run one operator of the program."""
-        audit, call = self._audit, OperatorCall(operator, args, kwargs)
-        if audit is None or not audit.is_running:
-            rows = self._checks.before_op(call)
-            result = self._run(call)
-            self._checks.after_op(rows, result, [])
+        audit, checks = self._audit if self._audit and self._audit.is_running else None, self._checks
+        end_turn = audit and audit.take_a_turn()
+        try:
+            call = OperatorCall(operator, args, kwargs) if audit or operator.written else None
+            rows = checks.before_op(call) if call and operator.written else None
+            result, readers = audit.run(call, self._run) if audit and call else (self._run(operator, args, kwargs), [])
+            if rows is None and checks.is_an_ordinary_gradient(operator, result):
+                checks.check_a_gradient(operator, args, kwargs, result, readers)
+            else:
+                checks.after_op(call or OperatorCall(operator, args, kwargs), rows, result, readers)
             return result
-        end_turn = audit.take_a_turn()
-        try:
-            rows = self._checks.before_op(call)
-            result, readers = audit.run(call, self._run)
-            self._checks.after_op(rows, result, readers)
         finally:
-            end_turn()
-        return result
+            if end_turn:
+                end_turn()
 
-    def _run(self, call: OperatorCall) -> Any:
+    def _run(self, operator: Operator, args: Any, kwargs: Any) -> Any:
         try:
-            return call.operator.function(*call.args, **call.kwargs)
+            return operator.kernel(*args, **kwargs)
         except Exception as error:
-            self._checks.origins.remember_refusal(error, call)
+            self._checks.origins.remember_refusal(error, OperatorCall(operator, args, kwargs))
             raise
 
     def before_an_unchecked_operator(self, function: Any, args: Any) -> None:
@@ -146,10 +146,7 @@ class Collector:
         self._state.write(Unwatched(Gap.SUBCLASS, kind.__name__))
 
     def explain(self, error: BaseException) -> None:
-        try:
-            self._checks.explain(error)
-        except Exception as failure:
-            self._state.check_failed(failure)
+        self._state.safely(self._checks.explain, error)
 
     def _record_fault(self, fault: events.Fault) -> None:
         if isinstance(fault.event, events.Diagnostic):
@@ -177,8 +174,8 @@ class Collector:
             result = constructor.result.detach()
             exact = constructor.replace(dtype=torch.float64, device="cpu").run().detach()
             call = OperatorCall(cast, (exact.to(result.device, torch.float32),), {"dtype": result.dtype})
-            readers = self._audit.run(call, lambda _: result)[1] if self._audit and self._audit.is_running else []
-            self._checks.after_op(self._checks.before_op(call), result, readers)
+            readers = self._audit.run(call, lambda *_: result)[1] if self._audit and self._audit.is_running else []
+            self._checks.after_op(call, None, result, readers)
         except Exception as error:  # A rule may pass on a lack of memory, and a check may not.
             self._state.check_failed(error)
         finally:

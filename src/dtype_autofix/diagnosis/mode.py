@@ -42,6 +42,8 @@ class OperatorMode(TorchDispatchMode):
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, operator, receiver = kwargs or {}, operator_for(function), self.receiver
+        if operator and operator.is_a_view and not (types or operator.is_composite):  # Nearly half of all calls.
+            return operator.kernel(*args, **kwargs)
         if operator and operator.is_bitwise and _has_a_number_for_a_tensor(function, args):
             return function.overloadpacket(*args, **kwargs)
         # Any mode that is left is one of torch's own tracers, which would record the checks.
@@ -56,7 +58,9 @@ class OperatorMode(TorchDispatchMode):
                 return function(*args, **kwargs)
         if operator.is_composite and _are_dense(args):
             return self._run_in_parts(operator, args, kwargs)
-        return function(*args, **kwargs) if operator.is_a_view else receiver.run_and_check(operator, args, kwargs)
+        return (
+            operator.kernel(*args, **kwargs) if operator.is_a_view else receiver.run_and_check(operator, args, kwargs)
+        )
 
     def _run_in_parts(self, operator: Operator, args: Any, kwargs: Any) -> Any:
         """Split a composite operator, as autograd does. Inference mode would leave it whole."""

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import threading
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +15,7 @@ from dtype_autofix.recording.records import Location
 
 UNWRITTEN = object()
 """The tag of memory that nothing has been written to."""
-_FEWEST_BETWEEN_SWEEPS = 512
+_FEWEST_BETWEEN_SWEEPS = 64
 
 address_of = getattr(torch._C, "_storage_address", lambda tensor: tensor.untyped_storage()._cdata)
 
@@ -31,6 +33,7 @@ class Origin(NamedTuple):
 class Notes:
     """Each field belongs to one check, and most stay unset."""
 
+    address = 0
     tag: Any = None
     """What is special about the values, such as the cause of their NaN. A write of the whole storage clears it."""
     origin: Origin | None = None
@@ -43,45 +46,49 @@ class Notes:
     shadow: Any = None
     is_a_weight = False
 
-    def __init__(self, address: int, weak_reference: int) -> None:
-        self.address, self.weak_reference = address, weak_reference
-
-    def __del__(self, free: Any = UntypedStorage._free_weak_ref) -> None:
-        free(self.weak_reference)
-
 
 class NoteTable:
-    """A weak reference keeps no memory of a storage alive, but does keep its address from being used again."""
+    """It has a weak reference to each storage. That keeps no memory alive, but keeps the address from being reused."""
 
     def __init__(self) -> None:
         self._by_address: dict[int, Notes] = {}
-        self._next_sweep = _FEWEST_BETWEEN_SWEEPS
-
-    def __len__(self) -> int:
-        return len(self._by_address)
+        self._next_sweep, self._sweeping = _FEWEST_BETWEEN_SWEEPS, threading.Lock()
 
     def notes_for(self, tensor: Tensor) -> Any:
         """The tensor's notes, which may be new. None for a tensor whose values cannot be read."""
-        if tensor.layout is not torch.strided or tensor.is_nested:
+        try:
+            notes = self._by_address.get(address_of(tensor))
+        except RuntimeError:  # A sparse tensor has no storage.
             return None
-        if type(tensor) not in PLAIN_TYPES and tracers.is_symbolic(tensor):
+        if tensor.is_nested:
             return None
-        if (notes := self._by_address.get(address := address_of(tensor))) is None:
+        if notes is None:
             if tensor.is_meta or tensor.is_quantized or tensor._is_zerotensor():
                 return None
-            notes = self._by_address[address] = Notes(address, tensor.untyped_storage()._weak_ref())
+            if type(tensor) not in PLAIN_TYPES and tracers.is_symbolic(tensor):
+                return None
+            notes = Notes()
+            notes.address = address = tensor.untyped_storage()._weak_ref()
+            self._by_address[address] = notes
             if len(self._by_address) > self._next_sweep:
                 self.forget_freed_storages()
         return notes
 
-    def forget_freed_storages(self) -> None:
-        for notes in self.all():
-            if UntypedStorage._expired(notes.weak_reference):
-                self._by_address.pop(notes.address, None)
-        self._next_sweep = 2 * len(self._by_address) + _FEWEST_BETWEEN_SWEEPS
-
     def all(self) -> list[Notes]:
         return list(self._by_address.values())
 
+    def forget_freed_storages(self) -> None:
+        self._forget(UntypedStorage._expired)
+        self._next_sweep = 3 * len(self._by_address) // 2 + _FEWEST_BETWEEN_SWEEPS
+
     def clear(self) -> None:
-        self._by_address.clear()
+        self._forget(bool)
+
+    def _forget(self, is_chosen: Callable[[int], bool]) -> None:
+        if self._sweeping.acquire(blocking=False):  # Two threads must not free one reference.
+            try:
+                for address in filter(is_chosen, list(self._by_address)):
+                    del self._by_address[address]
+                    UntypedStorage._free_weak_ref(address)
+            finally:
+                self._sweeping.release()

@@ -40,6 +40,8 @@ class Operator:
         undeclared = () if "backward" in name else _WRITTEN_UNDECLARED
 
         self.function = function
+        self.kernel = function._op if type(function) is torch._ops.OpOverload else function
+        """It does what `function` does, with one call of Python less."""
         self.name: str = name.removeprefix("_foreach").strip("_")
         """Without `_foreach_` and the underscores, so that all the forms of an operator share it."""
         self.parameters: tuple[str, ...] = tuple(each.name for each in schema.arguments)
@@ -88,6 +90,7 @@ class OperatorCall:
     """Those of the inputs."""
     tags: Sequence[Any] = ()
     """What the tags of the inputs were before the call. It is empty if none had one."""
+    is_backward = False
     location: Location | None = None
     """Filled in when it is first needed."""
     overwritten: Tensor | None = None
@@ -142,23 +145,15 @@ class OperatorCall:
 
     def with_operands(self, replace: Callable[[Tensor], Tensor], dtypes: Mapping[Any, Any]) -> OperatorCall:
         """The same call with each tensor replaced, and each `dtype` argument looked up in `dtypes`."""
-
-        def replaced(name: str, value: Any) -> Any:
-            if isinstance(value, Tensor):
-                return replace(value)
-            if type(value) in (list, tuple):
-                return [replaced(name, each) for each in value]
-            return dtypes.get(value, value) if type(value) is torch.dtype else _ARGUMENTS_OF_A_RERUN.get(name, value)
-
-        args = list(map(replaced, self.operator.parameters, self.args))
-        kwargs = {name: replaced(name, value) for name, value in self.kwargs.items()}
+        args = [_replaced(name, value, replace, dtypes) for name, value in zip(self.operator.parameters, self.args)]
+        kwargs = {name: _replaced(name, value, replace, dtypes) for name, value in self.kwargs.items()}
         return OperatorCall(self.operator, args, kwargs, self._listed)
 
     def run(self) -> Sequence[Any] | None:
         """Run the call, and list its results. None where there is no kernel for its dtypes."""
         args = [[value] if is_listed else value for value, is_listed in zip(self.args, self._listed)] or self.args
         try:
-            result = self.operator.function(*args, **self.kwargs)
+            result = self.operator.kernel(*args, **self.kwargs)
         except RuntimeError as error:
             if is_out_of_memory(error):
                 raise
@@ -179,3 +174,11 @@ class OperatorCall:
 
 def as_list(result: Any) -> Sequence[Any]:
     return result if isinstance(result, (list, tuple)) else [result]
+
+
+def _replaced(name: str, value: Any, replace: Callable[[Tensor], Tensor], dtypes: Mapping[Any, Any]) -> Any:
+    if isinstance(value, Tensor):
+        return replace(value)
+    if type(value) in (list, tuple):
+        return [_replaced(name, each, replace, dtypes) for each in value]
+    return dtypes.get(value, value) if type(value) is torch.dtype else _ARGUMENTS_OF_A_RERUN.get(name, value)

@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator
 from typing import Any
 
 import torch
@@ -22,30 +22,40 @@ _to_python = Tensor.__base__.tolist
 """Without the hook that `--precision` has on that method."""
 
 
-def run_together(readers: Iterable[Reader], on_error: Callable[[Exception], None]) -> None:
+def run_together(readers: list[Reader], on_error: Callable[[Exception], None]) -> None:
     """Run each reader up to its `yield`, read what they all ask for, and let them go on."""
+    reader, answer = readers[0] if len(readers) == 1 else _joined(readers, on_error), None
+    try:
+        while True:
+            answer = read(reader.send(answer))  # type: ignore[arg-type]
+    except StopIteration:
+        pass
+    except Exception as error:
+        on_error(error)
+
+
+def _joined(readers: list[Reader], on_error: Callable[[Exception], None]) -> Reader:
+    """One reader that asks for all that these do. If one of them fails, the others go on."""
     answered: list[tuple[Reader, Any]] = [(reader, None) for reader in readers]
-    while answered:
-        asking = []
-        wanted: list[Tensor] = []
+    while True:
+        asked = []
         for reader, answer in answered:
             try:
-                tensors = reader.send(answer)
+                asked.append((reader, reader.send(answer)))
             except StopIteration:
-                continue
+                pass
             except Exception as error:
                 on_error(error)
-                continue
-            asking.append((reader, len(wanted), len(wanted) + len(tensors)))
-            wanted += tensors
-        if not asking:
+        if not asked:
             return
-        values = read(wanted)
-        answered = [(reader, values[start:end]) for reader, start, end in asking]
+        values = iter((yield [tensor for _, tensors in asked for tensor in tensors]))
+        answered = [(reader, list(itertools.islice(values, len(tensors)))) for reader, tensors in asked]
 
 
 def read(tensors: list[Tensor]) -> list[Any]:
-    if len(tensors) == 1 or all(map(is_on_the_host, tensors)):
+    if len(tensors) == 1:
+        return [_to_python(tensors[0])]
+    if all(map(is_on_the_host, tensors)):
         return list(map(_to_python, tensors))
     by_device = defaultdict(list)
     for tensor in tensors:

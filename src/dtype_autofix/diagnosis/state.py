@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from types import FrameType
 from typing import Any
 
@@ -27,9 +27,9 @@ _next_node_number = getattr(torch._C._autograd, "_get_sequence_nr", None)
 _running_node = torch._C._current_autograd_node
 
 
-def in_backward() -> bool:
+def is_in_backward() -> bool:
     """Whether a gradient is being computed. A checkpoint's forward runs inside backward too, but with gradients on."""
-    return not torch.is_grad_enabled() and _running_node() is not None
+    return _running_node() is not None and not torch.is_grad_enabled()
 
 
 def is_collating(location: Location) -> bool:
@@ -65,6 +65,15 @@ class SharedState:
         for recorder in self.recorders:
             recorder.write(record, key)
 
+    def safely(self, function: Callable[..., Any], *args: Any) -> Any:
+        """Run a part of a check where no function mode sees it. If it fails, that is recorded, and it gives None."""
+        try:
+            with torch._C.DisableTorchFunction():
+                return function(*args)
+        except Exception as error:
+            self.check_failed(error)
+            return None
+
     def check_failed(self, error: Exception) -> None:
         warn_of_failure("diagnose", error)
         self.write(Unwatched(Gap.FAILED_CHECK))
@@ -76,16 +85,17 @@ class SharedState:
 
     def location_of(self, call: OperatorCall) -> Location:
         if call.location is None:
-            call.location = self._forward_location() if in_backward() else self.locator.here()
+            call.location = self._forward_location() if call.is_backward else self.locator.here()
         return call.location
 
     def remember_for_backward(self, call: OperatorCall) -> None:
         """Keep the location of autograd's newest node, which it has made by the time that the mode sees an operator."""
         number = _next_node_number() - 1 if _next_node_number else -1
-        if number >= 0 and self._forward_locations.get(number % _MOST_NODES, (-1,))[0] != number:
+        if call.inputs and number >= 0 and self._forward_locations.get(number % _MOST_NODES, (-1,))[0] != number:
             self._forward_locations[number % _MOST_NODES] = number, self.location_of(call)
 
     def _forward_location(self) -> Location:
         number = _running_node()._sequence_nr() if _next_node_number else -2
         known, location = self._forward_locations.get(number % _MOST_NODES, (-1, None))
-        return (location if location and known == number else self.locator.here())._replace(is_backward=True)
+        site, layer, library, _ = location if location and known == number else self.locator.here()
+        return Location(site, layer, library, is_backward=True)

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import sys
 from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
@@ -97,6 +98,14 @@ def stock_classes(module: ModuleType) -> list[Any]:
     classes = [kind for kind in vars(module).values() if isinstance(kind, type) and kind is not Optimizer]
     own = [kind for kind in classes if kind.__module__.startswith(module.__name__)]
     return [kind for kind in own if issubclass(kind, Optimizer) and "step" in vars(kind)]
+
+
+def stock_update_functions() -> Iterator[tuple[ModuleType, str]]:
+    """Yield the functions such as `torch.optim.adam.adam`, which take lists of weights and of gradients first."""
+    for kind in stock_classes(torch.optim):
+        module, name = sys.modules[kind.__init__.__module__], kind.__name__.lower()
+        if inspect.isfunction(vars(module).get(name)):
+            yield module, name
 
 
 def stock_class_of(optimizer: Any) -> type | None:

@@ -21,10 +21,21 @@ _MOST_ENTRIES = 2**14
 class _CodeRole(NamedTuple):
     is_users: bool
     is_a_librarys: bool
+    calls_a_layer: bool
     only_hands_on: bool
     is_a_repair: bool
     code: CodeType
     """Holding it keeps its id from being used again."""
+
+
+class _LayerCall(NamedTuple):
+    """How a layer was last called. Confirming that is far quicker than walking the many frames above it."""
+
+    layer: weakref.ref[Any]
+    path: str
+    frames_to_the_top: int
+    frames_to_the_user: int
+    users_code: CodeType
 
 
 class Locator:
@@ -33,19 +44,13 @@ class Locator:
         self._is_part_of_torch = is_part_of_torch
         self._roles: dict[int, _CodeRole] = {}
         self._locations: dict[tuple[Any, ...], Location] = {}
-        self._paths: dict[tuple[int, int], tuple[weakref.ref[Any], str]] = {}
+        self._layer_calls: dict[int, _LayerCall] = {}
         self._paths_by_model = WeakIdKeyDictionary()
 
     def callers(self) -> tuple[FrameType, FrameType | None]:
         """The user's frame, and the innermost frame of a library below it. Neither may be kept."""
-        roles, library = self._roles, None
-        for frame in stack.frames():
-            role = roles.get(id(frame.f_code)) or self._role_of(frame)
-            if role.is_users:
-                return frame, library
-            if library is None and role.is_a_librarys:
-                library = frame
-        return (nearest := stack.users_frame()), library or nearest
+        user, library, _ = self._walk(looks_for_a_layer=False)
+        return (user, library) if user else ((nearest := stack.users_frame()), library or nearest)
 
     def location_of(self, user: FrameType, library: FrameType | None, layer: str = "") -> Location:
         key = id(user.f_code), user.f_lasti, library and (id(library.f_code), library.f_lasti), layer
@@ -57,8 +62,13 @@ class Locator:
 
     def here(self) -> Location:
         """The location of the running call, with its layer."""
-        user, library = self.callers()
-        return self.location_of(user, library, self._running_layer())
+        user, library, depth = self._walk(looks_for_a_layer=True)
+        if not depth or (layer := layers.layer_of(stack.frame_at(depth))) is None:
+            return self.location_of(user, library) if user else self.location_of(*self.callers())
+        known = self._layer_calls.get(id(layer))
+        if not (known and known.layer() is layer and _is_called_in_the_same_way(known, depth + 1)):
+            known = self._describe_the_call_of(layer, stack.frame_at(depth))
+        return self.location_of(user or stack.frame_at(depth + known.frames_to_the_user), library, known.path)
 
     def is_in_a_repair(self) -> bool:
         """Whether a patch has made the running call. It casts and sums on trial, and checks the outcome itself."""
@@ -73,26 +83,41 @@ class Locator:
         role = self._roles[id(code)] = _CodeRole(
             is_users,
             is_a_librarys=not (is_users or stack.is_ours(frame) or self._is_part_of_torch(frame)),
+            calls_a_layer=code.co_name == layers.CALL,
             only_hands_on=statements.is_thin(frame),
             is_a_repair=stack.module_name(frame).startswith(_REPAIRING),
             code=code,
         )
         return role
 
-    def _running_layer(self) -> str:
-        calls = [frame for frame in stack.frames() if frame.f_code.co_name == layers.CALL]
-        if not calls or (layer := layers.layer_of(calls[0])) is None:
-            return ""
-        # The depth stands for the outermost model, since reading a frame's variables is slow.
-        known = self._paths.get(key := (id(layer), len(calls)))
-        if known is None or known[0]() is not layer:
-            known = self._paths[key] = weakref.ref(layer), self._path_in(layers.layer_of(calls[-1]), layer)
-        return known[1]
+    def _walk(self, looks_for_a_layer: bool) -> tuple[FrameType | None, FrameType | None, int]:
+        """Find the user's frame, the library's, and the depth of the innermost call of a layer, or 0.
+
+        It ends once it has that depth and either frame, or has the user's frame and does not look for a layer.
+        """
+        roles, user, library, layer_depth = self._roles, None, None, 0
+        for depth, frame in enumerate(stack.frames()):
+            role = roles.get(id(frame.f_code)) or self._role_of(frame)
+            if role.calls_a_layer and looks_for_a_layer:
+                layer_depth = layer_depth or depth
+            if user is None and role.is_users:
+                user = frame
+            elif role.is_a_librarys and not (user or library):
+                library = frame
+            if (user or library) if layer_depth else user and not looks_for_a_layer:
+                break
+        return user, library, layer_depth
+
+    def _describe_the_call_of(self, layer: Any, call: FrameType) -> _LayerCall:
+        if len(self._layer_calls) > _MOST_ENTRIES:
+            self._layer_calls.clear()
+        above, user = list(stack.frames(call)), stack.users_frame(call)
+        path = self._path_in(layers.layer_of(layers.calls(call)[-1]), layer)
+        known = _LayerCall(weakref.ref(layer), path, len(above) - 1, above.index(user), user.f_code)
+        self._layer_calls[id(layer)] = known
+        return known
 
     def _path_in(self, model: Any, layer: Any) -> str:
-        if len(self._paths) > _MOST_ENTRIES:
-            self._paths.clear()
-        model = layer if model is None else model
         paths = self._paths_by_model.get(model)
         if paths is None or layer not in paths:  # Listing a model's layers again for each of them would be slow.
             by_id = layers.paths_in(model)
@@ -100,6 +125,15 @@ class Locator:
             for each in model.modules():
                 paths[each] = by_id[id(each)]
         return paths.get(layer, type(layer).__name__)
+
+
+def _is_called_in_the_same_way(known: _LayerCall, depth: int) -> bool:
+    """Whether the stack above the layer's call at `depth` is as high as it was, with the user's code in its place."""
+    try:
+        top, user = stack.frame_at(depth + known.frames_to_the_top), stack.frame_at(depth + known.frames_to_the_user)
+    except ValueError:
+        return False
+    return top.f_back is None and user.f_code is known.users_code
 
 
 def _site_of(frame: FrameType) -> CallSite:

@@ -3,25 +3,25 @@
 from __future__ import annotations
 
 import functools
+import itertools
+import math
 
 import torch
 from torch import Tensor
 
 SIZE = 256
-_PRIME = 2_654_435_761
 
 
 def sample_of(tensor: Tensor, size: int = SIZE) -> Tensor:
-    """Copy up to `size` values into a flat tensor. Tensors of one shape give the values at the same positions."""
-    return tensor.take(_positions_on(tensor.device, tensor.numel(), size))
+    """Up to `size` values, as a flat tensor that may be a view. Tensors of one shape give the same positions."""
+    chosen = positions(tensor.numel(), size)
+    if tensor.is_contiguous():
+        return tensor.as_strided((len(chosen),), (chosen.step,))
+    return tensor.take(torch.arange(0, chosen.stop, chosen.step, device=tensor.device))
 
 
-def positions(count: int, size: int = SIZE) -> list[int]:
-    """Where a sample of `count` values is taken. An even stride could hit the same column of every row."""
-    return list(range(count)) if count <= size else [index * _PRIME % count for index in range(size)]
-
-
-@functools.lru_cache(maxsize=1024)
-def _positions_on(device: torch.device, count: int, size: int) -> Tensor:
-    with torch.inference_mode(False):  # The cache outlives the mode that it was filled under.
-        return torch.tensor(positions(count, size), dtype=torch.int64, device=device)
+@functools.lru_cache(maxsize=4096)
+def positions(count: int, size: int = SIZE) -> range:
+    """Where `count` values are sampled. A step with a factor in common with `count` could miss whole columns."""
+    steps = itertools.count(max(math.ceil(count / size), 1))
+    return range(0, count, next(step for step in steps if math.gcd(step, count or 1) == 1))

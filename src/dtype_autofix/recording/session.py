@@ -12,7 +12,8 @@ from typing import Any
 
 from dtype_autofix.advice import crashes
 from dtype_autofix.compilers import registration, tables
-from dtype_autofix.intercept import targets
+from dtype_autofix.context import dynamo
+from dtype_autofix.intercept import optimizers, targets
 from dtype_autofix.intercept.calls import BEFORE, Decide, Function, Plan, every_call
 from dtype_autofix.intercept.hooks import Hooks
 
@@ -38,6 +39,11 @@ class Session(Hooks):
             targets.target_at(*targets.resolve(owner, path)[:2], is_permanent=False).is_permanent for path in table
         ):
             registration.register_wrappers(self)
+
+    def around_stock_updates(self, decide: Decide, when: Callable[[], bool]) -> None:
+        """Add a rule before the update of each of torch's own optimizers, unless that is being compiled."""
+        for module, name in optimizers.stock_update_functions():
+            self.add(module, name, BEFORE, decide, lambda *_, **__: not dynamo.is_tracing() and when())
 
     def on_new_threads(self, enter: Callable[[], Callable[[], Any]]) -> None:
         """Call `enter` on each thread as it starts, and what that returns as the thread ends."""

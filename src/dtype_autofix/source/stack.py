@@ -35,6 +35,10 @@ def frames(start: FrameType | None = None) -> Iterator[FrameType]:
     return _outwards_from(start or sys._getframe(_ABOVE_THE_ASKER))
 
 
+frame_at = sys._getframe
+"""The frame that is this many calls above the asker's. It raises ValueError if there is none."""
+
+
 def _outwards_from(frame: FrameType | None) -> Iterator[FrameType]:
     while frame is not None:
         yield frame

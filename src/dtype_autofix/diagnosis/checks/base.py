@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import ClassVar, NamedTuple
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -17,16 +17,18 @@ from dtype_autofix.recording.findings import Symptom
 from dtype_autofix.recording.records import Location
 
 
-class Result(NamedTuple):
+class Result:
     """One tensor that an operator has made or written."""
 
-    tensor: Tensor
-    notes: Notes
-    position: int
-    """Among the operator's results."""
+    __slots__ = ("notes", "position", "tensor")
+
+    def __init__(self, tensor: Tensor, notes: Notes, position: int) -> None:
+        """`position` is among the operator's results."""
+        self.tensor, self.notes, self.position = tensor, notes, position
 
 
 class Check:
+    applies_in_backward: ClassVar[bool] = False
     follows_tags: ClassVar[bool] = False
     """Whether it also has to see each operator that has an input with a tag."""
 

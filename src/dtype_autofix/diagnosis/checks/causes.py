@@ -18,6 +18,8 @@ class PendingCauses:
         self.state = state
         self.waiting: dict[Cause, int] = {}
         """For how many more operators each has to last."""
+        self.has_any = False
+        """Whether there has been a cause, so that some tensor may be tagged with it."""
         state.session.on_fork(self.waiting.clear)
 
     def count_an_operator(self) -> None:
@@ -35,6 +37,7 @@ class Cause:
 
     def __init__(self, pending: PendingCauses, symptom: Symptom | None) -> None:
         self._pending, self.symptom, self.time = pending, symptom, time.time()
+        pending.has_any = True
 
     @property
     def is_settled(self) -> bool:

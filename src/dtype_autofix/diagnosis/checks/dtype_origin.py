@@ -32,6 +32,8 @@ _NAMES_IN_ERRORS = {
 
 
 class DtypeOriginCheck(Check):
+    applies_in_backward = True
+
     def __init__(self, state: SharedState) -> None:
         super().__init__(state)
         self._last_refusal: tuple[str, list[Origin]] = ("", [])

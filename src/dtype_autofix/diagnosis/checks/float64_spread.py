@@ -9,7 +9,6 @@ from dtype_autofix.core.events import dtype_name
 from dtype_autofix.diagnosis.checks.base import Check, Result
 from dtype_autofix.diagnosis.notes import Notes, Origin
 from dtype_autofix.diagnosis.operators import Operator, OperatorCall
-from dtype_autofix.diagnosis.state import in_backward
 from dtype_autofix.recording.findings import FROM_OUT_OF_SIGHT, Float64Spread
 
 _LARGE = 2**16
@@ -23,10 +22,12 @@ class Float64SpreadCheck(Check):
         return not operator.is_in_place and dtype in (*_NARROW, *_WIDE)
 
     def after_op(self, call: OperatorCall, result: Result) -> None:
-        if not any(map(_is_an_activation, call.inputs, call.notes)):
+        if not (call.notes and call.notes[0].is_an_activation) and not any(
+            map(_is_an_activation, call.inputs, call.notes)
+        ):
             return
         result.notes.is_an_activation = True
-        if result.tensor.dtype in _WIDE and not in_backward():
+        if result.tensor.dtype in _WIDE:
             spread = result.notes.float64_origin = self._float64_origin(call, result.tensor)
             if spread and result.tensor.numel() >= _LARGE:
                 (_, location, operator, _), narrow = spread

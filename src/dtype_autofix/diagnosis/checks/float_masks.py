@@ -8,7 +8,6 @@ from torch import Tensor
 from dtype_autofix.diagnosis.checks.base import Check, Result
 from dtype_autofix.diagnosis.operators import Operator, OperatorCall
 from dtype_autofix.diagnosis.reads import Reader
-from dtype_autofix.diagnosis.state import in_backward
 from dtype_autofix.recording.findings import MaskHidesNothing
 from dtype_autofix.recording.samples import sample_of
 
@@ -50,7 +49,7 @@ class FloatMaskCheck(Check):
 
 
 def _terms_that_may_be_masks(call: OperatorCall, output: Tensor) -> list[Tensor]:
-    if in_backward() or call.kwargs.get("alpha" if call.operator.name == "add" else "beta", 1) != 1:
+    if call.kwargs.get("alpha" if call.operator.name == "add" else "beta", 1) != 1:
         return []
     if call.operator.name == "baddbmm":
         return [each for each in call.inputs[:1] if _may_be_a_mask(each)]

@@ -13,7 +13,6 @@ from dtype_autofix.diagnosis.checks.base import Check, Result
 from dtype_autofix.diagnosis.notes import address_of
 from dtype_autofix.diagnosis.operators import Operator, OperatorCall
 from dtype_autofix.diagnosis.plain_tensors import is_plain
-from dtype_autofix.diagnosis.state import in_backward
 from dtype_autofix.recording.findings import ImaginaryPartDropped
 
 
@@ -22,7 +21,7 @@ class ImaginaryPartCheck(Check):
         return operator.name in operators.CASTS and dtype.is_floating_point
 
     def after_op(self, call: OperatorCall, result: Result) -> None:
-        if not call.inputs or not (source := call.inputs[-1]).is_complex() or in_backward():
+        if not call.inputs or not (source := call.inputs[-1]).is_complex():
             return
         if not torch.view_as_real(source.conj() if source.is_conj() else source)[..., 1].any():
             return

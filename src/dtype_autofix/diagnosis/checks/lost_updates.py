@@ -16,18 +16,17 @@ from dtype_autofix.diagnosis import reads
 from dtype_autofix.diagnosis.checks.base import Check, Result
 from dtype_autofix.diagnosis.operators import Operator, OperatorCall
 from dtype_autofix.diagnosis.reads import Reader
-from dtype_autofix.diagnosis.state import in_backward
 from dtype_autofix.intercept import optimizers
 from dtype_autofix.numerics import casting
 from dtype_autofix.recording.findings import UpdatesLost
 from dtype_autofix.recording.records import Location
-from dtype_autofix.recording.samples import sample_of
+from dtype_autofix.recording.samples import positions, sample_of
 
 _ADDING = ("add", "sub", "lerp")
 _HANDING_ON = ("mul", "div", "copy", "to_copy", "clone")
 _AVERAGING = (*_ADDING, "mul", "div", "to_copy")
 _ROUNDING_OF_A_SHARE, _MOST_SOURCES = 0.01, 6
-_SAMPLE_SIZE, _FEWEST_STEPS, _SHARE_STUCK = 16, 4, 0.75
+_SAMPLE_SIZE, _FEWEST_STEPS, _SHARE_STUCK = 32, 4, 0.75
 
 
 class Streak(NamedTuple):
@@ -49,7 +48,7 @@ class LostUpdateCheck(Check):
 
     def before_op(self, call: OperatorCall) -> None:
         if _adds_to(call, call.inputs[0]) or _writes_back(call):
-            call.sample_before = _sample_of(call.inputs[0])
+            call.sample_before = _sample_of(call.inputs[0]).clone()
 
     def after_op(self, call: OperatorCall, result: Result) -> Reader | None:
         name = call.operator.name
@@ -134,7 +133,7 @@ def _adds_to(call: OperatorCall, total: Tensor) -> bool:
 
 def _is_checked(total: Tensor) -> bool:
     """Optimizers lose much of each moment's update in any healthy run, and some carry the remainder over."""
-    return total.numel() > 0 and not in_backward() and (torch.is_grad_enabled() or not optimizers.is_inside_a_step())
+    return total.numel() > 0 and (torch.is_grad_enabled() or not optimizers.is_inside_a_step())
 
 
 def _may_be_the_total(term: Any, output: Tensor) -> bool:
@@ -153,7 +152,7 @@ def _values_of(operand: Any, like: Tensor) -> list[float]:
     """An operand's values at the positions of the sample."""
     if isinstance(operand, Tensor):
         return reads.read([_sample_of(operand.expand(like.shape))])[0]
-    return [float(operand)] * min(like.numel(), _SAMPLE_SIZE)
+    return [float(operand)] * len(positions(like.numel(), _SAMPLE_SIZE))
 
 
 def _added_to(before: list[float], call: OperatorCall, output: Tensor, index: int) -> list[float]:

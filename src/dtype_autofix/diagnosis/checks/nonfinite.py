@@ -42,6 +42,7 @@ class Trail(NamedTuple):
 
 
 class NonFiniteCheck(Check):
+    applies_in_backward = True
     follows_tags = True
 
     def __init__(self, state: SharedState, pending: PendingCauses) -> None:
@@ -63,23 +64,28 @@ class NonFiniteCheck(Check):
         elif call.operator.name != "copy" and not _is_harmless(call):
             call.overwritten = target.clone()
 
-    def after_op(self, call: OperatorCall, result: Result) -> Reader:
+    def after_op(self, call: OperatorCall, result: Result) -> Reader | None:
         output = result.tensor
-        if output.dtype not in casting.FLOATS or not output.numel():
-            return
         trail = call.tag_of_type(Trail) if call.tags and call.operator.name not in _FACTORIES else None
-        can_be_first = _can_be_first(call, output)
-        if trail or (can_be_first and output.dtype is torch.float16):
-            [lowest, highest] = yield [output.min(), output.max()]
-            peak = max(-lowest, highest)
-        elif can_be_first:
-            # An inf in float32 or bfloat16 is no fault of the dtype, and is often meant. So one sum is enough.
-            [total] = yield [output.sum()]
-            peak = 0.0 if total == total else _peak_of(output)
-        else:
-            return
-        if not math.isfinite(peak):
-            self._find_the_cause(call, result, trail, math.isnan(peak), can_be_first)
+        dtype, can_be_first = output.dtype, _can_be_first(call, output)
+        if not (trail or can_be_first) or dtype not in casting.FLOATS or not output.numel():
+            return None
+        if trail or dtype is torch.float16:
+            return self._look_for_inf_and_nan(call, result, trail, can_be_first)
+        # An inf in float32 or bfloat16 is no fault of the dtype, and is often meant.
+        return None if len(call.inputs) == 1 and _cannot_make_nan(call) else self._look_for_nan(call, result)
+
+    def _look_for_nan(self, call: OperatorCall, result: Result) -> Reader:
+        [total] = yield [result.tensor.sum()]
+        if total != total and math.isnan(_peak_of(result.tensor)):  # inf and -inf add up to NaN too.
+            self._find_the_cause(call, result, None, has_nan=True, can_be_first=True)
+
+    def _look_for_inf_and_nan(
+        self, call: OperatorCall, result: Result, trail: Trail | None, can_be_first: bool
+    ) -> Reader:
+        lowest, highest = yield [result.tensor.amin(), result.tensor.amax()]
+        if not math.isfinite(lowest) or not math.isfinite(highest):
+            self._find_the_cause(call, result, trail, math.isnan(highest), can_be_first)
         elif trail:
             _follow_zeros(call, result, trail)
 
@@ -113,6 +119,18 @@ class NonFiniteCheck(Check):
 def _is_harmless(call: OperatorCall) -> bool:
     accumulates = call.operator.name == "index_put" and len(call.args) > 3 and call.args[3]
     return call.operator.name in _HARMLESS and not accumulates
+
+
+def _cannot_make_nan(call: OperatorCall) -> bool:
+    """Whether it is arithmetic with an ordinary constant, as in `x * 0.5` or `x ** 2`."""
+    if call.operator.name not in ("add", "sub", "mul", "div", "pow") or call.kwargs or len(call.args) != 2:
+        return False
+    constant = call.args[1]
+    return (
+        type(constant) in (int, float)
+        and 1e-30 < abs(constant) < 1e30
+        and (call.operator.name != "pow" or constant == 2)
+    )
 
 
 def _can_be_first(call: OperatorCall, output: Tensor) -> bool:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import has_torch_function_unary
 
 from dtype_autofix.advice import lines
 from dtype_autofix.diagnosis import reads
@@ -21,23 +23,19 @@ from dtype_autofix.diagnosis.checks.no_gradient import NoGradientCheck
 from dtype_autofix.diagnosis.checks.nonfinite import NonFiniteCheck
 from dtype_autofix.diagnosis.checks.optimizer_state import OptimizerStateCheck
 from dtype_autofix.diagnosis.checks.running_statistics import RunningVarianceCheck
+from dtype_autofix.diagnosis.checks.weight_updates import WeightUpdateCheck
 from dtype_autofix.diagnosis.checks.whole_numbers import WholeNumberCheck
 from dtype_autofix.diagnosis.checks.wrapped_integers import WrappedIntegerCheck
 from dtype_autofix.diagnosis.checks.zero_constants import ZeroConstantCheck
 from dtype_autofix.diagnosis.notes import UNWRITTEN
 from dtype_autofix.diagnosis.operators import Operator, OperatorCall
 from dtype_autofix.diagnosis.plain_tensors import is_whole
-from dtype_autofix.diagnosis.state import SharedState, detection_of
+from dtype_autofix.diagnosis.state import SharedState, detection_of, is_in_backward
 from dtype_autofix.numerics import casting
 from dtype_autofix.recording.findings import Gap, Unwatched
 from dtype_autofix.recording.sinks import Recorder
 
-
-class _Applicable(NamedTuple):
-    """The checks for one operator and dtype."""
-
-    usually: tuple[Check, ...]
-    with_tags: tuple[Check, ...]
+_GRADIENT_DTYPES = (torch.float32, torch.bfloat16)
 
 
 class CheckRunner:
@@ -59,27 +57,52 @@ class CheckRunner:
             ImaginaryPartCheck(state),
             OptimizerStateCheck(state),
         )
-        self._applicable: dict[tuple[Operator, torch.dtype], _Applicable] = {}
+        WeightUpdateCheck(state, self._causes)
+        self._may_capture = torch.backends.cuda.is_built()
+        self._applicable: dict[tuple[Operator, torch.dtype, bool, bool], list[Check]] = {}
 
     def before_op(self, call: OperatorCall) -> Sequence[OperatorCall]:
-        """Prepare the checks of a call. Returns its rows, which are none if its values cannot be read."""
-        try:
-            with torch._C.DisableTorchFunction():
-                return self._prepare(call)
-        except Exception as error:
-            self._state.check_failed(error)
-            return ()
+        """Prepare the checks of a call that writes to its operands. For any other, that can wait until it has run."""
+        return self._state.safely(self._prepare_for_writes, call) or ()
 
-    def after_op(self, rows: Sequence[OperatorCall], returned: Any, readers: list[reads.Reader]) -> None:
-        """Check what a call has returned. `readers` are others that want to share its read of the device."""
+    def after_op(
+        self, call: OperatorCall, rows: Sequence[OperatorCall] | None, returned: Any, readers: list[reads.Reader]
+    ) -> None:
+        """Check what a call has returned. `rows` is from `before_op`, and `readers` share the read of the device."""
         try:
             with torch._C.DisableTorchFunction():
-                for index, row in enumerate(rows):
-                    self._check(row, returned, index, readers)
+                if rows is None and type(returned) is Tensor:  # As for nearly all operators.
+                    if self._look_up_inputs(call):
+                        self._check(call, returned, 0, readers)
+                else:
+                    self._check_several_results(self._rows_of(call) if rows is None else rows, returned, readers)
                 if readers:
                     reads.run_together(readers, self._state.check_failed)
         except Exception as error:
             self._state.check_failed(error)
+
+    def is_an_ordinary_gradient(self, operator: Operator, returned: Any) -> bool:
+        """Whether this is the commonest case in backward, a result that only has to be free of NaN."""
+        if type(returned) is not Tensor or not is_in_backward() or self._causes.has_any:
+            return False
+        if returned.dtype not in _GRADIENT_DTYPES or has_torch_function_unary(returned) or self._is_capturing():
+            return False
+        is_dense = returned.layout is torch.strided and not (returned.is_nested or returned.is_meta)
+        return is_dense and not operator.makes_unwritten_memory
+
+    def check_a_gradient(
+        self, operator: Operator, args: Any, kwargs: Any, gradient: Tensor, readers: list[reads.Reader]
+    ) -> None:
+        """Do that one check, and all the others only if it fails. It saves a sixth of a small model's step."""
+        if self._nonfinite.applies_to(operator, gradient.dtype):
+            readers.append(self._look_for_nan(operator, args, kwargs, gradient))
+        if readers:
+            reads.run_together(readers, self._state.check_failed)
+
+    def _look_for_nan(self, operator: Operator, args: Any, kwargs: Any, gradient: Tensor) -> reads.Reader:
+        [total] = yield [gradient.sum()]
+        if total != total:
+            self.after_op(OperatorCall(operator, args, kwargs), None, gradient, [])
 
     def explain(self, error: BaseException) -> None:
         if match := lines.match_for(error):
@@ -92,61 +115,76 @@ class CheckRunner:
                 if when >= recorder.start_time:
                     recorder.write(detection_of(symptom, when), symptom.key)
 
-    def _prepare(self, call: OperatorCall) -> Sequence[OperatorCall]:
-        operator, notes_for = call.operator, self._state.notes.notes_for
-        if operator.makes_unwritten_memory:  # Its operand gives no values, and may be on the meta device.
-            call = OperatorCall(operator, (), {})
-        if call.inputs and self._is_being_captured(call.inputs[0]):
-            return ()
-        rows = call.rows() if operator.is_for_lists else (call,)
-        for row in rows:
-            row.notes = list(map(notes_for, row.inputs))
-            for notes in row.notes:
-                if notes is None:
-                    return ()
-                if notes.tag is not None:
-                    row.tags = [each and each.tag for each in row.notes]
-            if operator.is_in_place:
-                for check in self._checks_for(operator, row.inputs[0].dtype).usually:
-                    check.before_op(row)
-        if "out" in call.kwargs:
-            return [_with_copies_of_out(row) for row in rows]
-        return rows
-
-    def _check(self, call: OperatorCall, returned: Any, row: int, readers: list[reads.Reader]) -> None:
-        operator, state = call.operator, self._state
-        if call.inputs and (torch.is_grad_enabled() or call.inputs[0].requires_grad):
+    def _look_up_inputs(self, call: OperatorCall) -> bool:
+        """Fill in the call's notes, tags and direction. False if its values cannot be read."""
+        state, inputs = self._state, call.inputs
+        if call.operator.makes_unwritten_memory:  # Its operand gives no values, and may be on the meta device.
+            inputs = call.inputs = []
+        if self._is_capturing():
+            state.write(Unwatched(Gap.CUDA_GRAPHS))
+            return False
+        call.notes = list(map(state.notes.notes_for, inputs))
+        for notes in call.notes:
+            if notes is None:
+                return False
+            if notes.tag is not None:
+                call.tags = [each and each.tag for each in call.notes]
+        call.is_backward = is_in_backward()
+        # The forward of an autograd.Function has a node too, although gradients are off.
+        if torch.is_grad_enabled() or (not call.is_backward and any(each.requires_grad for each in inputs)):
             state.remember_for_backward(call)
-        if type(returned) is float:
-            self._nonfinite.after_a_read(call, returned)
-        for position, tensor in enumerate(_results_of(call, returned, row)):
-            if not isinstance(tensor, Tensor) or (not call.inputs and self._is_being_captured(tensor)):
-                continue
-            if (notes := state.notes.notes_for(tensor)) is None:
-                continue
-            if operator.makes_unwritten_memory:
-                notes.tag = UNWRITTEN
-            elif notes.tag is not None and (not operator.is_in_place or notes.tag is UNWRITTEN or is_whole(tensor)):
-                notes.tag = None
-            if self._causes.waiting and tensor.dtype in casting.FLOATS:
-                self._causes.count_an_operator()
-            checks, result = self._checks_for(operator, tensor.dtype), Result(tensor, notes, position)
-            for check in checks.with_tags if call.tags else checks.usually:
+        return True
+
+    def _is_capturing(self) -> bool:
+        """Whether a CUDA graph is being captured, which a read would spoil."""
+        return self._may_capture and torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+    def _check(self, call: OperatorCall, tensor: Tensor, position: int, readers: list[reads.Reader]) -> None:
+        operator, notes = call.operator, self._state.notes.notes_for(tensor)
+        if notes is None:
+            return
+        if operator.makes_unwritten_memory:
+            notes.tag = UNWRITTEN
+        elif notes.tag is not None and (not operator.is_in_place or notes.tag is UNWRITTEN or is_whole(tensor)):
+            notes.tag = None
+        if self._causes.waiting and tensor.dtype in casting.FLOATS:
+            self._causes.count_an_operator()
+        result, kind = Result(tensor, notes, position), (operator, tensor.dtype, call.is_backward, bool(call.tags))
+        for check in self._applicable.get(kind) or self._checks_for(*kind):
+            try:
                 if reader := check.after_op(call, result):
                     readers.append(reader)
+            except Exception as error:
+                self._state.check_failed(error)
 
-    def _checks_for(self, operator: Operator, dtype: torch.dtype) -> _Applicable:
-        if (found := self._applicable.get((operator, dtype))) is None:
-            usually = tuple(check for check in self._checks if check.applies_to(operator, dtype))
-            with_tags = tuple(check for check in self._checks if check in usually or check.follows_tags)
-            found = self._applicable[operator, dtype] = _Applicable(usually, with_tags)
-        return found
+    def _checks_for(self, operator: Operator, dtype: torch.dtype, is_backward: bool, has_tags: bool) -> list[Check]:
+        if (kind := (operator, dtype, is_backward, has_tags)) not in self._applicable:
+            self._applicable[kind] = [
+                check
+                for check in self._checks
+                if check.applies_in_backward or not is_backward
+                if check.applies_to(operator, dtype) or (has_tags and check.follows_tags)
+            ]
+        return self._applicable[kind]
 
-    def _is_being_captured(self, tensor: Tensor) -> bool:
-        if tensor.is_cuda and torch.cuda.is_current_stream_capturing():
-            self._state.write(Unwatched(Gap.CUDA_GRAPHS))
-            return True
-        return False
+    def _rows_of(self, call: OperatorCall) -> Sequence[OperatorCall]:
+        rows = call.rows() if call.operator.is_for_lists else [call]
+        return rows if all(map(self._look_up_inputs, rows)) else []
+
+    def _prepare_for_writes(self, call: OperatorCall) -> Sequence[OperatorCall]:
+        rows = self._rows_of(call)
+        for row in rows if call.operator.is_in_place else ():
+            for check in self._checks_for(call.operator, row.inputs[0].dtype, row.is_backward, has_tags=False):
+                check.before_op(row)
+        return list(map(_with_copies_of_out, rows)) if "out" in call.kwargs else rows
+
+    def _check_several_results(self, rows: Sequence[OperatorCall], returned: Any, readers: list[reads.Reader]) -> None:
+        for index, row in enumerate(rows):
+            if type(returned) is float:
+                self._nonfinite.after_a_read(row, returned)
+            for position, tensor in enumerate(_results_of(row, returned, index)):
+                if isinstance(tensor, Tensor):
+                    self._check(row, tensor, position, readers)
 
 
 def _results_of(call: OperatorCall, returned: Any, row: int) -> Sequence[Any]:
@@ -163,8 +201,8 @@ def _results_of(call: OperatorCall, returned: Any, row: int) -> Sequence[Any]:
 def _with_copies_of_out(call: OperatorCall) -> OperatorCall:
     """Keep the half-precision operands that `out` is about to overwrite, so that the call can be run again."""
     out = call.kwargs["out"]
-    if not isinstance(out, Tensor) or out.element_size() > 2 or not any(each is out for each in call.args):
+    if not isinstance(out, Tensor) or out.element_size() > 2:
         return call
-    kept = OperatorCall(call.operator, [each.clone() if each is out else each for each in call.args], call.kwargs)
-    kept.notes, kept.tags = call.notes, call.tags
+    kept = copy.copy(call)
+    kept.args = [each.clone() if each is out else each for each in call.args]
     return kept

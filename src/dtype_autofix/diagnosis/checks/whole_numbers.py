@@ -10,7 +10,6 @@ from dtype_autofix.diagnosis.checks.base import Check, Result
 from dtype_autofix.diagnosis.notes import UNWRITTEN
 from dtype_autofix.diagnosis.operators import Operator, OperatorCall
 from dtype_autofix.diagnosis.reads import Reader
-from dtype_autofix.diagnosis.state import in_backward
 from dtype_autofix.numerics import casting
 from dtype_autofix.recording.findings import WholeNumbersRounded
 from dtype_autofix.recording.samples import sample_of
@@ -43,7 +42,7 @@ class WholeNumberCheck(Check):
 
     def _check(self, call: OperatorCall, result: Result, source: Tensor) -> Reader:
         dtype, limit = result.tensor.dtype, _EXACT_UP_TO[result.tensor.dtype]
-        if source.is_floating_point():  # A few values settle this for weights and activations.
+        if source.is_floating_point():  # A few values settle this for most activations.
             [values] = yield [sample_of(source, _SAMPLE_SIZE)]
             is_suspect = all(map(float.is_integer, values))
         else:
@@ -67,12 +66,14 @@ def _rounded_operand(call: OperatorCall, dtype: torch.dtype) -> Tensor | None:
         return numbers if numbers.numel() > 1 else None
     for position in reversed(range(len(call.inputs))):
         source = call.inputs[position]
-        if source.dtype is dtype or source.numel() < 2 or (call.tags and call.tags[position] in (_COUNT, UNWRITTEN)):
+        if source.dtype is dtype or source.requires_grad or source.numel() < 2:
+            continue
+        if call.tags and call.tags[position] in (_COUNT, UNWRITTEN):
             continue
         if source.dtype in casting.IDS and torch.iinfo(source.dtype).max > _EXACT_UP_TO[dtype]:
             return source
         is_a_cast_of_floats = name in operators.CASTS and dtype in casting.HALVES and source.is_floating_point()
-        if is_a_cast_of_floats and casting.loses_precision(source.dtype, dtype) and not in_backward():
+        if is_a_cast_of_floats and casting.loses_precision(source.dtype, dtype):
             return source
     return None
 

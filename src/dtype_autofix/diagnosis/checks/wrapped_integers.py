@@ -18,6 +18,7 @@ _ARITHMETIC = frozenset(_ARITHMETIC_NAMES.split())
 
 
 class WrappedIntegerCheck(Check):
+    applies_in_backward = True
     follows_tags = True
 
     def __init__(self, state: SharedState, pending: PendingCauses) -> None:

@@ -18,6 +18,8 @@ _TAKE_A_CONSTANT = "add clamp clamp_min maximum masked_fill where fill full full
 
 
 class ZeroConstantCheck(Check):
+    applies_in_backward = True
+
     def __init__(self, state: SharedState, pending: PendingCauses) -> None:
         super().__init__(state)
         self._pending = pending

@@ -19,7 +19,7 @@ from dtype_autofix.diagnosis.shadows.follower import ShadowedCall
 from dtype_autofix.diagnosis.shadows.outputs import Outputs
 from dtype_autofix.diagnosis.shadows.store import ShadowStore
 from dtype_autofix.diagnosis.shadows.table import DriftTable, DriftTables
-from dtype_autofix.diagnosis.state import SharedState
+from dtype_autofix.diagnosis.state import SharedState, is_in_backward
 from dtype_autofix.intercept import optimizers
 from dtype_autofix.intercept.calls import BEFORE, Call, Plan
 from dtype_autofix.intercept.guard import is_out_of_memory, warn_of_failure
@@ -65,22 +65,22 @@ class PrecisionAudit:
         The function that is returned ends the turn. The wait has a limit: the holder may be waiting for this thread, or
         be gone after a fork.
         """
-        while not (lock := self._lock).acquire(timeout=_PATIENCE_IN_SECONDS):
+        while not ((lock := self._lock).acquire(False) or lock.acquire(timeout=_PATIENCE_IN_SECONDS)):
             if self._lock is lock:
                 self._lock = threading.RLock()
         return lock.release
 
-    def run(self, call: OperatorCall, run_operator: Callable[[OperatorCall], Any]) -> tuple[Any, list[Reader]]:
+    def run(self, call: OperatorCall, run_operator: Callable[..., Any]) -> tuple[Any, list[Reader]]:
         """Run an operator of the program. Returns its result, and the reader that follows it with the shadows."""
         follow = self._safely(self._before_op, call)
         try:
-            result = run_operator(call)
+            result = run_operator(call.operator, call.args, call.kwargs)
         except Exception as error:
             follow = None  # It holds shadows.
             # An operator for lists may have written to some of them already.
             if not self._make_room(error) or (call.operator.is_for_lists and call.operator.is_in_place):
                 raise
-            result = run_operator(call)
+            result = run_operator(call.operator, call.args, call.kwargs)
         return result, [self._follow_safely(follow, result)] if follow else []
 
     def before_an_unchecked_operator(self, function: Any, args: Any) -> None:
@@ -110,6 +110,7 @@ class PrecisionAudit:
         if operator.name == "local_scalar_dense":
             self._outputs.at_a_read("item", call.inputs)
             return None
+        call.is_backward = is_in_backward()
         shadowed = ShadowedCall(call, self._state, self._store, self._tables)
         if gradients := updates.gradients_applied_by(shadowed):
             self._outputs.add_gradients("step", gradients)

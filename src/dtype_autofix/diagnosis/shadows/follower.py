@@ -19,9 +19,10 @@ from dtype_autofix.diagnosis.shadows.store import WIDER, Shadow, ShadowStore, as
 from dtype_autofix.diagnosis.shadows.table import DriftTables
 from dtype_autofix.diagnosis.state import SharedState
 from dtype_autofix.recording.findings import Gap
-from dtype_autofix.recording.samples import SIZE, sample_of
+from dtype_autofix.recording.samples import sample_of
 
 _OVERWRITING = ("copy", "fill", "zero")
+_COPYING = ("embedding", "index", "index_select", "gather", "clone", "zeros", "zeros_like", "ones", "ones_like")
 _WORK_SPACE = frozenset(["workspace", "reserve", "reserveSpace"])
 """A forward leaves these for its backward, in a layout that depends on the dtype."""
 _SCALERS_FLAG = "found_inf"
@@ -35,12 +36,19 @@ class ShadowedCall:
 
     def __init__(self, call: OperatorCall, state: SharedState, shadows: ShadowStore, tables: DriftTables) -> None:
         self.call, self._state, self._store, self._tables = call, state, shadows, tables
-        written = call.operator.written
-        self.written = call.tensors_called(written)
-        self._written_values = call.tensors_called([name for name in written if name != _SCALERS_FLAG])
-        self._tensors = [*call.inputs, *call.tensors_called(["out"] if "out" in call.kwargs else ())]
-        self._shadowed = {id(each): (each, shadow) for each in self._tensors if (shadow := shadows.shadow_for(each))}
-        self._histories = {key: shadow.history for key, (_, shadow) in self._shadowed.items()}
+        self.written, self._tensors, self._written_values = [], call.inputs, []
+        if written := call.operator.written:
+            self.written = call.tensors_called(written)
+            self._written_values = call.tensors_called([name for name in written if name != _SCALERS_FLAG])
+            self._tensors = [*call.inputs, *call.tensors_called(["out"])]
+        self._shadowed: dict[int, tuple[Tensor, Shadow]] = {}
+        self._histories: dict[int, History] = {}
+        self._are_readable = True
+        for tensor in self._tensors:
+            if (notes := state.notes.notes_for(tensor)) is None:
+                self._are_readable = False
+            elif (shadow := notes.shadow) and shadow.fits(tensor):
+                self._shadowed[id(tensor)], self._histories[id(tensor)] = (tensor, shadow), shadow.history
 
     def history_of(self, tensor: Tensor) -> History | None:
         return self._histories.get(id(tensor))
@@ -59,14 +67,16 @@ class ShadowedCall:
     def before_op(self) -> None:
         """Keep what an in-place operator is about to overwrite."""
         self._earlier = [(each, shadow, store.fingerprint_of(each)) for each, shadow in self._shadowed.values()]
-        if self.written and self._can_be_followed() and self._needs_shadows(self.targets()):
-            self._give_shadows_to_targets()
+        if self.written:
+            self._earlier = [(each, shadow, fingerprint.clone()) for each, shadow, fingerprint in self._earlier]
+            if self._can_be_followed() and self._needs_shadows(self.targets()):
+                self._give_shadows_to_targets()
 
     def after_op(self, returned: Any) -> Reader:
-        results = list(tensors_in(returned))
+        results = [returned] if type(returned) is Tensor else list(tensors_in(returned))
         if not self._can_be_followed() or None in map(self._state.notes.notes_for, results):
             return self._give_up(results)
-        targets = self.targets()
+        targets = self.targets() if self.written else []
         if not self._needs_shadows([*results, *targets]):
             return self._store.restart_all(self.written)
         if targets:
@@ -75,24 +85,26 @@ class ShadowedCall:
             return self._give_up(results)
         made = [(position, each, self._shadowed[id(each)][1]) for position, each in enumerate(targets)]
         made += self._store_results(returned, wide_results)
-        samples = [sample for _, tensor, shadow in made for sample in _samples_of(tensor, shadow)]
+        wanted = [fingerprint for _, _, fingerprint in self._earlier]
+        for _, tensor, shadow in made:
+            wanted += _samples_of(tensor, shadow)
 
-        values = yield [*(fingerprint for *_, fingerprint in self._earlier), *samples]
+        values = yield wanted
         stale = [tensor for (tensor, shadow, _), now in zip(self._earlier, values) if shadow.is_stale(now)]
         if stale:
             return (yield from self._follow_without(stale, [tensor for _, tensor, _ in made], returned))
         rows, remaining = self.rows(), iter(values[len(self._earlier) :])
         for position, tensor, shadow in made:
-            real, wide = next(remaining), next(remaining)
-            shadow.fingerprint = real if store.covers_its_storage(tensor) else next(remaining)
-            self._measure(tensor, shadow, rows[position % len(rows)], real, wide)
-            if shadow.history and self._is_only_rounding(returned, position, shadow, rows[position % len(rows)]):
-                shadow.history = shadow.history._replace(is_zero=True)
+            real, wide, sources = next(remaining), next(remaining), rows[position % len(rows)]
+            shadow.note_a_write(real if shadow.is_laid_out_as(tensor) else next(remaining))
+            self._measure(tensor, shadow, sources, real, wide)
+            if shadow.history and self._is_only_rounding(returned, position, shadow, sources):
+                shadow.history.is_zero = True
         return None
 
     def _can_be_followed(self) -> bool:
         call = self.call
-        if None in map(self._state.notes.notes_for, self._tensors):
+        if not self._are_readable:
             return False
         if not _WORK_SPACE.isdisjoint(call.operator.parameters) and any(
             map(Tensor.numel, call.tensors_called(list(_WORK_SPACE)))
@@ -165,8 +177,8 @@ class ShadowedCall:
             drift.adopt_masks_and_overflows(as_real(tensor), as_real(shadow.view_for(tensor)))
         histories = [past for each in sources if (past := self._histories.get(id(each)))]
         if not measured.error and not (histories and measured.size) and is_whole(tensor):
-            is_all_sampled = is_ordinary and len(real) < SIZE
-            if is_all_sampled or (view := as_real(shadow.view_for(tensor))).equal(as_real(tensor).to(view.dtype)):
+            is_exact = is_ordinary and (len(real) == as_real(tensor).numel() or self._only_copies_exact_values())
+            if is_exact or (view := as_real(shadow.view_for(tensor))).equal(as_real(tensor).to(view.dtype)):
                 return self._store.drop(tensor)
         name = self.call.operator.name
         is_a_move = name in operators.CASTS and sources[-1:] and sources[-1].dtype is tensor.dtype
@@ -176,17 +188,21 @@ class ShadowedCall:
             shadow.history = new
         return None
 
+    def _only_copies_exact_values(self) -> bool:
+        """Whether it has nothing to round, as an embedding has not. That saves a comparison of all the values."""
+        return not self._shadowed and self.call.operator.name in _COPYING
+
     def _is_only_rounding(self, returned: Any, position: int, shadow: Shadow, sources: list[Tensor]) -> bool:
         """Whether a result's true value is 0, as for the mean of centred scores. Its relative drift has no meaning.
 
         Such a shadow moves by its own size when an operand moves by float32's rounding. Finding that out takes another
         run of the operator, so it is asked only where the drift has just grown past its limit.
         """
-        if shadow.history.drift.share <= drift.LIMIT_FOR_VALUES or shadow.history.is_zero or self.written:
+        if shadow.history.share <= drift.LIMIT_FOR_VALUES or shadow.history.is_zero or self.written:
             return False
-        drifts = [(past.drift.share, each) for each in sources if (past := self.history_of(each))]
+        drifts = [(past.share, each) for each in sources if (past := self.history_of(each))]
         drift_before, nudged = max(drifts, key=lambda pair: pair[0], default=(0, None))
-        if nudged is None or shadow.history.drift.share <= 2 * drift_before:
+        if nudged is None or shadow.history.share <= 2 * drift_before:
             return False
 
         def nudged_operand(tensor: Tensor) -> Tensor:
@@ -201,7 +217,6 @@ class ShadowedCall:
 
 def _samples_of(tensor: Tensor, shadow: Shadow) -> list[Tensor]:
     """A sample of a tensor, the same of its shadow, and the fingerprint of its storage unless that is the first."""
-    if store.covers_its_storage(tensor) and shadow.values.is_contiguous():
-        return [sample_of(as_real(tensor)), sample_of(shadow.values)]
-    samples = [sample_of(as_real(tensor)), sample_of(as_real(shadow.view_for(tensor)))]
-    return samples if store.covers_its_storage(tensor) else [*samples, store.fingerprint_of(tensor)]
+    if shadow.is_laid_out_as(tensor):
+        return [sample_of(tensor), sample_of(shadow.values)]
+    return [sample_of(as_real(tensor)), sample_of(as_real(shadow.view_for(tensor))), store.fingerprint_of(tensor)]

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from operator import attrgetter
 
 import torch
 
@@ -16,8 +17,8 @@ from dtype_autofix.recording.records import Location
 from dtype_autofix.source import stack
 
 _EARLIER_LINES, _MOST_OPERANDS = 2, 4
-_ROUNDING_IN_EPSILONS = 0.2
-"""The RMS of one rounding."""
+_ONE_ROUNDING = {dtype: 0.2 * torch.finfo(dtype).eps for dtype in casting.FLOATS}
+"""The drift that one rounding gives."""
 _SMALLEST_FLOAT16 = 2.0**-24
 """An error below this is a large drift only where the result has underflowed. A cancellation leaves a larger one."""
 _STEEP, _RARE = 3.0, 50.0
@@ -31,7 +32,7 @@ class Rounding:
         self.location, self.dtype, self.is_a_cast = location, dtype, is_a_cast
         self.weight = _weight_being_cast() if is_a_cast and not location.layer else ""
         """The weight or buffer that it has rounded, if it is part of a model's cast."""
-        self.earlier_lines = lines_of(earlier, but=location.site)
+        self.earlier_lines = lines_of(earlier, but=location.site) if earlier else []
 
 
 def _weight_being_cast() -> str:
@@ -44,12 +45,14 @@ def _weight_being_cast() -> str:
 
 def lines_of(roundings: Sequence[Rounding], but: CallSite) -> list[CallSite]:
     """The latest few lines that have rounded. The cast of a whole model would be among all of them, and says little."""
-    own = [each.location.site for each in roundings if not each.weight]
-    lines = dict.fromkeys([*own, *(line for each in roundings for line in each.earlier_lines)])
-    return [line for line in lines if line != but][:_EARLIER_LINES]
+    lines = [each.location.site for each in roundings if not each.weight]
+    for each in roundings:
+        lines += each.earlier_lines
+    return [line for line in dict.fromkeys(lines) if line != but][:_EARLIER_LINES]
 
 
-class Growth(NamedTuple):
+@dataclass
+class Growth:
     """How much the drift has grown over the operators that have run in a row at one line.
 
     They are taken together because in a running total no single one of them stands out.
@@ -71,15 +74,21 @@ class Growth(NamedTuple):
     def has_a_steep_operator(self) -> bool:
         return self.operators_gain >= _STEEP
 
+    def with_gain(self, gain: float) -> Growth:
+        return Growth(**{**vars(self), "gain": gain})
+
     def may_be_chance(self, times: int) -> bool:
         """Whether a mean or a difference may just have been small. For n values, a gain of g comes once in g ** n."""
         return self.has_a_steep_operator and self.gain < _RARE ** (1 / max(self.values * times, 1))
 
 
-class History(NamedTuple):
+@dataclass
+class History:
     """The drift of a sample of a shadow, and where it came from."""
 
     drift: Drift
+    share: float
+    """That of `drift`."""
     operator: str
     rounding: Rounding
     latest: Growth
@@ -92,43 +101,51 @@ class History(NamedTuple):
 
     @property
     def is_lost(self) -> bool:
-        return not self.is_zero and self.drift.share > drift.limit(self.is_a_gradient)
+        return not self.is_zero and self.share > drift.limit(self.is_a_gradient)
 
     @property
     def severity(self) -> tuple[bool, float]:
-        return self.is_lost, self.drift.share
+        return self.is_lost, self.share
 
     def of_a_part(self, part: Drift) -> History:
         """The history of a view, such as a diagonal. If it is far smaller than the rest, that hid its cancellation."""
-        gain = part.share / max(self.drift.share, self.latest.drift_before)
+        gain = part.share / max(self.share, self.latest.drift_before)
         is_small = _STEEP**2 * part.size / part.values <= self.drift.size / max(self.drift.values, 1)
         if self.is_lost or not is_small or gain < _STEEP:
             return self
-        growth = self.blamed if self.blamed.gain > gain else self.latest._replace(operator=self.operator)
-        return self._replace(blamed=growth._replace(gain=gain, values=part.values, operators_gain=gain))
+        growth = self.blamed if self.blamed.gain > gain else replace(self.latest, operator=self.operator)
+        return replace(self, blamed=replace(growth, gain=gain, values=part.values, operators_gain=gain))
 
 
 def of_result(name: str, location: Location, dtype: torch.dtype, measured: Drift, operands: list[History]) -> History:
     """Work out the history of an operator's result from those of its operands."""
-    share = measured.share
+    share, is_a_cast = measured.share, name in operators.CASTS
     is_a_gradient = location.is_backward or any(each.is_a_gradient for each in operands)
-    if any(each.is_lost for each in operands):  # One true 0 among them must not hide the result.
+    if len(operands) > 1:
+        operands = _that_matter_worst_first(name, measured, operands)
+    worst, earlier = operands[0] if operands else None, [each.rounding for each in operands]
+    has_rounded = not worst or (dtype in casting.HALVES and name not in operators.MOVING)
+    rounding = Rounding(location, dtype, is_a_cast, earlier) if has_rounded else earlier[0]
+    blamed = latest = _growth_at(
+        location, name, dtype, measured, operands, earlier if worst and not is_a_cast else [rounding]
+    )
+    if worst and share > drift.limit(is_a_gradient) and worst.is_lost:  # What follows from a loss is no new cause.
+        blamed = worst.blamed
+    else:
+        for each in operands:
+            gain = min(each.blamed.gain, share / each.blamed.drift_before)  # An error that was diluted counts for less.
+            if gain > blamed.gain:
+                blamed = each.blamed if gain == each.blamed.gain else each.blamed.with_gain(gain)
+    stays_zero = worst is not None and worst.is_zero and share > min(worst.share, 1) / 2
+    return History(measured, share, name, rounding, latest, blamed, is_a_gradient, stays_zero or share > drift.NOISE)
+
+
+def _that_matter_worst_first(name: str, measured: Drift, operands: list[History]) -> list[History]:
+    if any(each.is_lost for each in operands):  # One true 0 among them must not hide the result's drift.
         operands = [each for each in operands if not each.is_zero]
     if name in _ADDING:  # A term that is too small to matter may have any drift.
         operands = [each for each in operands if 16 * _mean_error(each.drift) >= _mean_error(measured)] or operands
-    operands = sorted(operands, key=lambda each: -each.drift.share)[:_MOST_OPERANDS]
-    worst, earlier = operands[0] if operands else None, [each.rounding for each in operands]
-    has_rounded = not worst or (dtype in casting.HALVES and name not in operators.MOVING)
-    rounding = Rounding(location, dtype, name in operators.CASTS, earlier) if has_rounded else earlier[0]
-    latest = _growth_at(
-        location, name, dtype, measured, operands, earlier if worst and name not in operators.CASTS else [rounding]
-    )
-    if worst and worst.is_lost and share > drift.limit(is_a_gradient):  # What follows from a loss is no new cause.
-        blamed = worst.blamed
-    else:
-        blamed = max([latest, *(_after_dilution(each.blamed, share) for each in operands)], key=lambda each: each.gain)
-    stays_zero = worst is not None and worst.is_zero and share > min(worst.drift.share, 1) / 2
-    return History(measured, name, rounding, latest, blamed, is_a_gradient, stays_zero or share > drift.NOISE)
+    return sorted(operands, key=attrgetter("share"), reverse=True)[:_MOST_OPERANDS]
 
 
 def _mean_error(measured: Drift) -> float:
@@ -143,22 +160,17 @@ def _growth_at(
     operands: list[History],
     roundings: list[Rounding],
 ) -> Growth:
-    ordinary = _ROUNDING_IN_EPSILONS * torch.finfo(roundings[0].dtype).eps
-    entered_with = [
-        each.latest.drift_before if each.latest.location == location else each.drift.share for each in operands
-    ]
-    before = max([ordinary, *entered_with])
-    own_gain = measured.share / max([ordinary, *(each.drift.share for each in operands)])
+    """Measure the growth at this line. Earlier operators of the line count towards it."""
+    share, before = measured.share, _ONE_ROUNDING[roundings[0].dtype]
     has_underflowed = dtype is torch.float16 and _mean_error(measured) < _SMALLEST_FLOAT16**2
-    own = Growth(location, before, 0, measured.values, name, own_gain, has_underflowed, roundings)
-    in_a_row = [each.latest for each in operands if each.latest.location == location]
-    steepest = max([own, *in_a_row], key=lambda each: each.operators_gain)
-    gain = measured.share / before
+    own_gain = share / (max(before, operands[0].share) if operands else before)
+    growth = Growth(location, before, 0, measured.values, name, own_gain, has_underflowed, roundings)
+    for each in operands:
+        is_in_a_row = each.latest.location == location
+        before = max(before, each.latest.drift_before if is_in_a_row else each.share)
+        if is_in_a_row and each.latest.operators_gain > growth.operators_gain:
+            growth = each.latest.with_gain(0)
+    growth.drift_before, growth.gain = before, share / before
     # One term of a long total may have been steep by chance. The others dilute that.
-    return steepest._replace(drift_before=before, gain=gain, operators_gain=min(steepest.operators_gain, gain))
-
-
-def _after_dilution(growth: Growth, share: float) -> Growth:
-    """Reduce the gain of a growth whose error has been diluted since."""
-    left = share / growth.drift_before
-    return growth._replace(gain=left) if left < growth.gain else growth
+    growth.operators_gain = min(growth.operators_gain, growth.gain)
+    return growth

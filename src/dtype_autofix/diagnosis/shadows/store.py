@@ -6,6 +6,7 @@ So views and in-place operators need no other work. A tensor without a shadow co
 from __future__ import annotations
 
 import math
+import struct
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from torch import Tensor
 from dtype_autofix.diagnosis.notes import UNWRITTEN, Notes, NoteTable
 from dtype_autofix.diagnosis.plain_tensors import is_whole
 from dtype_autofix.diagnosis.shadows import memory
-from dtype_autofix.recording.samples import sample_of
+from dtype_autofix.recording.samples import positions
 
 WIDER = {torch.float16: torch.float32, torch.bfloat16: torch.float32, torch.complex32: torch.complex64}
 _SHADOWED = frozenset([*WIDER, *WIDER.values(), torch.float64, torch.complex128])
@@ -23,28 +24,48 @@ _BYTES_BETWEEN_SWEEPS = 2**25
 
 class Shadow:
     history: Any = None
-    fingerprint: list[float] | None = None
+    _fingerprint = b""
     """A sample of the storage after the last write that the shadow has followed."""
 
     def __init__(self, values: Tensor, dtype: torch.dtype) -> None:
         """`values` covers the whole storage, whose real dtype is `dtype`."""
         self.values, self.dtype = values, dtype
+        self.storage_bytes = values.numel() * _SIZES[dtype]
+
+    def is_laid_out_as(self, tensor: Tensor) -> bool:
+        """Whether `values` is itself the shadow of a contiguous tensor, as it is for most results."""
+        values = self.values
+        return (
+            values.shape == tensor.shape
+            and tensor.is_contiguous()
+            and values.is_contiguous()
+            and tensor.dtype is self.dtype
+        )
 
     def view_for(self, tensor: Tensor) -> Tensor:
-        real = as_real(tensor)
+        if self.is_laid_out_as(tensor):
+            return self.values
+        real = tensor if tensor.dtype is self.dtype else torch.view_as_real(tensor)
         view = self.values.as_strided(real.shape, real.stride(), real.storage_offset())
         return view if real is tensor else torch.view_as_complex(view)
 
     def fits(self, tensor: Tensor) -> bool:
         """False after the storage has been resized, or for a view of it as another dtype."""
-        has_its_size = tensor.untyped_storage().nbytes() == self.values.numel() * _SIZES[self.dtype]
-        return has_its_size and can_have_a_shadow(tensor) and as_real(tensor).dtype is self.dtype
+        if tensor.untyped_storage().nbytes() != self.storage_bytes or not can_have_a_shadow(tensor):
+            return False
+        return tensor.dtype is self.dtype or as_real(tensor).dtype is self.dtype
+
+    def note_a_write(self, fingerprint: list[float]) -> None:
+        self._fingerprint = _as_bytes(fingerprint)
 
     def is_stale(self, fingerprint: list[float]) -> bool:
         """NumPy, compiled code and custom kernels write to memory without an operator that the mode could see."""
-        if self.fingerprint is None or fingerprint == self.fingerprint:
-            return False
-        return repr(fingerprint) != repr(self.fingerprint)  # As text, NaN equals itself.
+        return self._fingerprint not in (_as_bytes(fingerprint), b"")
+
+
+def _as_bytes(values: list[float]) -> bytes:
+    """As bytes they take little memory, and NaN equals itself."""
+    return struct.pack(f"{len(values)}d", *values)
 
 
 _SIZES = {dtype: torch.finfo(dtype).bits // 8 for dtype in _SHADOWED if not dtype.is_complex}
@@ -82,7 +103,7 @@ class ShadowStore:
                 self.drop(tensor)
             else:
                 shadow.view_for(tensor).copy_(tensor)
-                shadow.fingerprint = fingerprint_of(tensor).tolist()
+                shadow.note_a_write(fingerprint_of(tensor).tolist())
 
     def drop(self, tensor: Tensor) -> None:
         if notes := self._notes.notes_for(tensor):
@@ -112,16 +133,16 @@ def as_real(tensor: Tensor) -> Tensor:
     return torch.view_as_real(tensor) if tensor.is_complex() else tensor
 
 
-def covers_its_storage(tensor: Tensor) -> bool:
-    """Whether the tensor's elements, in their order, are those of its storage."""
-    return tensor.is_contiguous() and is_whole(tensor)
-
-
 def fingerprint_of(tensor: Tensor) -> Tensor:
-    """Sample the tensor's whole storage."""
+    """Sample the tensor's whole storage. The result is a view of that."""
     real = as_real(tensor)
-    return sample_of(real if covers_its_storage(real) else _storage_of(real))
+    chosen = positions(_length_of_storage(real))
+    return real.as_strided((len(chosen),), (chosen.step,), 0)
 
 
 def _storage_of(real: Tensor) -> Tensor:
-    return real.as_strided((real.untyped_storage().nbytes() // real.element_size(),), (1,), 0)
+    return real.as_strided((_length_of_storage(real),), (1,), 0)
+
+
+def _length_of_storage(real: Tensor) -> int:
+    return real.untyped_storage().nbytes() // real.element_size()

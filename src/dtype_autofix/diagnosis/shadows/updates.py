@@ -38,7 +38,9 @@ class WeightUpdates:
                     notes.is_a_weight = True
 
     def writes_a_weight(self, call: ShadowedCall) -> bool:
-        return any(notes and notes.is_a_weight for notes in map(self._notes.notes_for, call.targets()))
+        return bool(call.written) and any(
+            notes and notes.is_a_weight for notes in map(self._notes.notes_for, call.targets())
+        )
 
 
 def gradients_applied_by(call: ShadowedCall) -> list[Tensor]:

@@ -57,6 +57,7 @@ def start(sink: Sink) -> Session:
     # No mode sees these two.
     session.add_to_builtins(torch, {"from_numpy": "", "frombuffer": ""}, BEFORE, tracer.follow_a_constructor)
     session.add(torch.nn.Module, "__call__", BEFORE, tracer.follow_a_layer, tracer.is_a_layer_call_to_follow)
+    session.around_stock_updates(tracer.pause, when=tracer.is_the_innermost_mode)
     session.on_new_threads(tracer.enter)
     session.on_close(tracer.enter())
     session.on_close(setattr, tracer, "is_open", False)
@@ -80,8 +81,16 @@ class Tracer(TorchFunctionMode):
         self.__enter__()
         return self._leave
 
+    def is_the_innermost_mode(self) -> bool:
+        return torch.overrides._get_current_function_mode() is self
+
+    def pause(self, call: Call) -> Plan:
+        """Leave out a call that has only weights and gradients, which no edit reaches."""
+        self._leave()
+        return Plan(cleanup=self.__enter__)
+
     def _leave(self) -> None:
-        if torch.overrides._get_current_function_mode() is self:  # Below a mode of the program's, it stays, inert.
+        if self.is_the_innermost_mode():  # Below a mode of the program's, it stays, inert.
             self.__exit__(None, None, None)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

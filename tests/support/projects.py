@@ -20,7 +20,7 @@ def summary_of(done):
 
 
 def copy_of(program, folder):
-    (path := folder / "train.py").write_text((ROOT / "tests/programs" / f"{program}.py").read_text())
+    (path := folder / "train.py").write_text((ROOT / "tests/fix/trace" / f"script_edits_{program}.py").read_text())
     return path
 
 

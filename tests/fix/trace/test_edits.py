@@ -2,20 +2,23 @@
 
 import re
 
-from projects import assert_as_the_comments_say, assert_freed, copy_of, fix, summary_of
+import pytest
 
 from helpers import needs, passes, run
+from support.projects import assert_as_the_comments_say, assert_freed, copy_of, fix, summary_of
+
+pytestmark = pytest.mark.slow
 
 
 def test_each_kind_of_repair_is_written_at_its_call(tmp_path):
-    original = (path := copy_of("faults_at_calls", tmp_path)).read_text()
+    original = (path := copy_of("at_calls", tmp_path)).read_text()
     done = passes(fix(tmp_path))
     assert_as_the_comments_say(original, path.read_text())
     assert_freed(path, done.stderr)
 
 
 def test_pasting_the_notices_frees_the_program(tmp_path):
-    lines = (path := copy_of("faults_at_calls", tmp_path)).read_text().splitlines(keepends=True)
+    lines = (path := copy_of("at_calls", tmp_path)).read_text().splitlines(keepends=True)
     done = passes(run(path))
     for own_line, fixes in re.findall(r"^dtype-autofix: \w+ at \S+:(\d+): .*Fix by hand: (.*)", done.stderr, re.M):
         for new, old, other_line in re.findall(r"write `(.+?)` in place of `(.+?)`(?: at \S+:(\d+))?", fixes):
@@ -29,11 +32,11 @@ def test_pasting_the_notices_frees_the_program(tmp_path):
 
 @needs("torch", ">=2.3")
 def test_an_edit_goes_as_early_as_is_safe(tmp_path):
-    original = (path := copy_of("faults_with_origins", tmp_path)).read_text()
+    original = (path := copy_of("at_origins", tmp_path)).read_text()
     done = passes(fix(tmp_path))
     assert_as_the_comments_say(original, path.read_text())
     assert_freed(path, done.stderr)
-    assert "takes back an edit that brought a new fault" in summary_of(done)
+    assert "reverted an edit that brought a new fault" in summary_of(done)
 
 
 @needs("transformers", ">=4.56")

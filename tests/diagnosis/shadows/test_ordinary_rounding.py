@@ -1,34 +1,40 @@
-"""Healthy programs in half precision that could fool a shadow. It prints the bits of all their results."""
+"""Healthy programs in half precision that could fool a shadow. Each returns its results."""
 
-import hashlib
-import sys
-
+import pytest
 import torch
 from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
-DEVICE, BF16 = sys.argv[1], torch.bfloat16
+import dtype_autofix
+
+BF16 = torch.bfloat16
 MIXED = torch.float16 if torch.__version__ >= "2.3" else BF16
 
 
+class Run:
+    device = "cpu"
+
+
 def randn(*shape):
-    return torch.randn(*shape).to(DEVICE)
+    return torch.randn(*shape).to(Run.device)
 
 
 def network(*middle):
-    return nn.Sequential(nn.Linear(16, 32), *middle, nn.Linear(32, 4)).to(DEVICE)
+    return nn.Sequential(nn.Linear(16, 32), *middle, nn.Linear(32, 4)).to(Run.device)
 
 
 def state_dropout_and_skipped_steps():
     model = network(nn.BatchNorm1d(32), nn.ReLU(inplace=True), nn.Dropout(0.2))
     optimizer = torch.optim.AdamW(model.parameters(), 1e-2)
     scaler = (
-        torch.amp.GradScaler(DEVICE, 2.0**22) if MIXED is torch.float16 else torch.cuda.amp.GradScaler(enabled=False)
+        torch.amp.GradScaler(Run.device, 2.0**22)
+        if MIXED is torch.float16
+        else torch.cuda.amp.GradScaler(enabled=False)
     )
     for x in randn(12, 32, 16):
-        with torch.autocast(DEVICE, MIXED):
+        with torch.autocast(Run.device, MIXED):
             loss = functional.cross_entropy(checkpoint(model, x, use_reentrant=False).float(), x[:, :4].argmax(1))
         optimizer.zero_grad()
         scaler.scale(loss).backward()
@@ -61,11 +67,11 @@ def one_value_that_is_small_by_chance():
 
 def masks_and_unwritten_memory():
     scores, results = randn(4, 16, 16).bfloat16(), []
-    hidden = torch.ones(16, 16, dtype=torch.bool, device=DEVICE).triu()  # The first row is all masked.
+    hidden = torch.ones(16, 16, dtype=torch.bool, device=Run.device).triu()  # The first row is all masked.
     for low in -1e4, -1e9, torch.finfo(BF16).min:
         masked = scores + (hidden * low).bfloat16()
         results += [masked.tolist(), masked.softmax(-1).tolist()]
-    cache = torch.empty(8, 16, 16, dtype=BF16, device=DEVICE)
+    cache = torch.empty(8, 16, 16, dtype=BF16, device=Run.device)
     cache[:4] = scores * 3
     cache.tolist()
     return results, cache[:4].tolist()
@@ -109,15 +115,15 @@ def writes_that_no_operator_makes():
 
 
 def odd_operators():
-    x, out = randn(4, 6).bfloat16(), torch.empty(0, dtype=BF16, device=DEVICE)
+    x, out = randn(4, 6).bfloat16(), torch.empty(0, dtype=BF16, device=Run.device)
     torch.mul(x, x, out=out)
     torch.add(out, x, out=out)
     parts = torch._foreach_mul([out, x.t()], 3)
     torch._foreach_add_(parts, [x, out.t()])
     bits = x.clone()
     bits.view(torch.int16).bitwise_and_(0x7FFF)
-    recurrent = nn.LSTM(6, 4).to(DEVICE, BF16)(x)[0] if torch.__version__ >= "2.3" else x
-    parts = [*parts, nn.LazyLinear(3).to(DEVICE, BF16)(x)]
+    recurrent = nn.LSTM(6, 4).to(Run.device, BF16)(x)[0] if torch.__version__ >= "2.3" else x
+    parts = [*parts, nn.LazyLinear(3).to(Run.device, BF16)(x)]
     spectrum = torch.fft.rfft(x.float())
     results = [*parts, bits, recurrent, x.to_sparse().to_dense(), spectrum * spectrum.conj(), torch.vmap(torch.sin)(x)]
     return [each.tolist() for each in results]
@@ -137,17 +143,25 @@ def a_tensor_is_freed_at_once():
     return [each.expired() for each in references]
 
 
-for program in (
-    state_dropout_and_skipped_steps,
-    values_that_are_truly_zero,
-    one_value_that_is_small_by_chance,
-    masks_and_unwritten_memory,
-    choices,
-    updates_by_hand,
-    writes_that_no_operator_makes,
-    odd_operators,
-    traces_and_transforms,
-    a_tensor_is_freed_at_once,
-):
+@pytest.mark.parametrize(
+    "program",
+    [
+        state_dropout_and_skipped_steps,
+        values_that_are_truly_zero,
+        one_value_that_is_small_by_chance,
+        masks_and_unwritten_memory,
+        choices,
+        updates_by_hand,
+        writes_that_no_operator_makes,
+        odd_operators,
+        traces_and_transforms,
+        a_tensor_is_freed_at_once,
+    ],
+)
+def test_there_is_no_finding_and_no_bit_changes(program, device, monkeypatch):
+    monkeypatch.setattr(Run, "device", device)
+    plain = repr((program(), randn(1).item()))
     torch.manual_seed(0)
-    print(program.__name__, hashlib.sha1(repr((program(), randn(1).item())).encode()).hexdigest())
+    with dtype_autofix.diagnose(precision=True) as report:
+        watched = repr((program(), randn(1).item()))
+    assert watched == plain and not report.findings and "failed" not in str(report)

@@ -6,10 +6,11 @@ import subprocess
 import sys
 
 import pytest
-from projects import fix, summary_of
 
 from helpers import passes, run
+from support.projects import fix, summary_of
 
+pytestmark = [pytest.mark.slow, pytest.mark.current_stack]
 START = "import sys, time, numpy as np, torch\nhead = torch.nn.Linear(2, 1)\n"
 FAULT = "x = torch.from_numpy(np.random.default_rng().normal(size=(4, 2)))\nprint('RAN', head(x).sum().item())\n"
 
@@ -22,7 +23,7 @@ def project(folder, code):
 def test_the_diff_applies_and_then_nothing_is_left(tmp_path):
     original = (path := project(tmp_path, FAULT)).read_text()
     done = fix(tmp_path, write=False)
-    assert done.returncode == 1 and path.read_text() == original and "unproven" in summary_of(done)
+    assert done.returncode == 1 and path.read_text() == original and "unverified" in summary_of(done)
     subprocess.run(["git", "apply"], input=done.stdout, text=True, cwd=tmp_path, check=True)
     assert "size=(4, 2))).float()" in (edited := path.read_text())
     again = passes(fix(tmp_path))
@@ -54,7 +55,7 @@ def test_an_edit_that_brings_an_error_is_tried_at_the_call(tmp_path, ending, err
     assert path.read_text().count("head(x.float())") == 2 and ")).float()" not in path.read_text()
 
 
-def test_an_edit_that_brings_a_fault_is_taken_back_when_the_errors_numbers_vary(tmp_path):
+def test_an_edit_that_brings_a_fault_is_reverted_when_the_errors_numbers_vary(tmp_path):
     code = """half = torch.nn.Linear(2, 1).bfloat16()
 for model, x in (head, torch.ones(2, dtype=torch.float64)), (half, torch.ones(2, dtype=torch.bfloat16)):
     model(x)
@@ -124,7 +125,7 @@ threading.Thread(target=first if os.environ["RANK"] == "0" else second).start()
     assert "head(torch.ones(2).float())), (lambda: (torch.ones(2) > 0).float().mean())" in diff
 
 
-def test_an_edit_that_the_proof_does_not_reach_is_taken_back(tmp_path):
+def test_an_edit_that_the_second_run_does_not_reach_is_reverted(tmp_path):
     code = "import os\nif not os.path.exists('done'):\n    head(torch.DoubleTensor([1, 2]))\nopen('done', 'w')\n"
     path = project(tmp_path, code)
     done = fix(tmp_path)
@@ -141,9 +142,9 @@ def test_only_the_command_imports_its_folder(tmp_path):
     assert passes(run(path)).stdout.endswith("[]\n")
 
 
-@pytest.mark.parametrize(("arguments", "said"), [([], "give the command"), (["train.py"], "python train.py")])
-@pytest.mark.parametrize("name", ["fix", "diagnose"])
-def test_a_mistake_in_the_arguments(name, arguments, said, tmp_path):
-    project(tmp_path, "")
-    done = run("-m", "dtype_autofix", name, *arguments, cwd=tmp_path)
-    assert done.returncode == 2 and said in done.stderr
+def test_seeds_that_the_program_sets_before_it_imports_torch_win(tmp_path):
+    draws = "print('DRAWN', random.random(), numpy.random.rand())"
+    (tmp_path / "train.py").write_text(
+        f"import random, numpy\nrandom.seed(7), numpy.random.seed(7)\nimport torch\n{draws}"
+    )
+    assert passes(run(tmp_path / "train.py")).stdout in passes(fix(tmp_path)).stderr

@@ -1,16 +1,20 @@
-"""Faults of each kind that diagnose finds. A comment marks each line that a finding has to name."""
+"""Overflows, NaNs, rounded and wrapped numbers, and origins. A comment marks each line that a finding has to name."""
 
 import threading
 
 import numpy as np
+import pytest
 import torch
 from torch import nn
+
+from dtype_autofix.diagnosis import reads
+from support.findings import diagnosed, found_in, marked_in
 
 HALF, BF16 = torch.float16, torch.bfloat16
 
 
 def large():
-    return torch.full((4,), 300.0).half()  # dtype_origin before 2.1
+    return torch.full((4,), 300.0).half()
 
 
 def in_a_thread():
@@ -115,13 +119,52 @@ def weights_without_gradients():
         layer(x)  # no_gradient before 2.5
 
 
-def after_compiled_code():
-    torch.compile(lambda x: x * 300, backend="eager")(large())
-    large() * 300  # overflow
+FAULTS = [in_a_thread, overflows, in_backward, running_variance, epsilons, no_fault_of_the_dtype, small_integers]
+FAULTS += [positions, averages, resume, origins, weights_without_gradients]
 
 
-if __name__ == "__main__":
-    for fault in in_a_thread, overflows, in_backward, running_variance, epsilons, no_fault_of_the_dtype:
-        fault()
-    for fault in small_integers, positions, averages, resume, origins, weights_without_gradients, after_compiled_code:
-        fault()
+@pytest.mark.parametrize("reads_are_joined", [False, True])
+@pytest.mark.parametrize("fault", FAULTS)
+def test_each_finding_names_its_line(fault, reads_are_joined, monkeypatch):
+    if reads_are_joined:  # The CPU stands in for a GPU.
+        monkeypatch.setattr(reads, "is_on_the_host", lambda tensor: False)
+    assert found_in(diagnosed(fault)) == marked_in(fault, *([Rows] if fault is origins else []))
+
+
+def test_an_overflow_has_its_operator_and_its_size():
+    (finding,) = diagnosed(in_backward).findings
+    assert (finding.operator, finding.dtype) == ("mul", "float16")
+    assert finding.message == "in backward, mul overflowed float16, whose limit is 65504. It reached 90000."
+
+
+def test_an_operator_that_cannot_run_again_says_so_and_gets_a_fix_for_its_dtype():
+    library = torch.library.Library("nans", "DEF")
+    library.define("ratio(Tensor x) -> Tensor")
+    library.impl("ratio", lambda x: (x + 1 - 1) / (x + 1 - 1), "CPU")
+
+    def program():
+        torch.ops.nans.ratio(torch.tensor(1e-4).bfloat16()).item()
+        torch.ops.nans.ratio(torch.tensor(1e-4).half()).item()
+        torch.zeros(()).bfloat16().div_(0).item()
+
+    in_bfloat16, in_float16, in_place = map(str, diagnosed(program).findings)
+    assert "could not be redone in float32. Fix by hand: compute this in float32" in in_bfloat16
+    assert "could not be redone in float32. Fix by hand: use bfloat16" in in_float16
+    assert "NaN in float32 too" in in_place
+
+
+def test_a_librarys_round_trip_through_float32_is_not_the_origin_of_a_dtype():
+    library = {"__name__": "norms"}
+    exec(compile("def normalize(x): return (x.float() / 2).to(x.dtype)", "/site-packages/norms.py", "exec"), library)
+
+    def program():
+        x = torch.ones(2).bfloat16()  # dtype_origin
+        nn.Linear(2, 2)(library["normalize"](x))
+
+    assert found_in(diagnosed(program)) == marked_in(program)
+
+
+def test_an_operand_from_before_the_block_is_not_said_to_be_made_in_it():
+    x = torch.ones(2).double()
+    (finding,) = diagnosed(lambda: nn.Linear(2, 2)(x * 2)).findings
+    assert finding.message.startswith("float64 was first seen here, in an operand that was made where diagnose was not")

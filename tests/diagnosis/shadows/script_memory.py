@@ -1,5 +1,6 @@
 """Shows that the shadows do not grow with the steps. Then it leaves them, or the program, too little memory."""
 
+import gc
 import re
 import resource
 import sys
@@ -7,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from dtype_autofix.diagnose.precision import twins
+from dtype_autofix.diagnosis.shadows.store import Shadow
 
 MIB = 2**20
 
@@ -21,7 +22,7 @@ torch.set_num_threads(1)
 x = torch.full((MIB,), 0.1).bfloat16()
 for _ in range(40):
     x = x * 1.01
-    assert sum(twin.values.numel() * 4 for twin in twins._table.entries.values()) < 64 * MIB
+assert 0 < sum(each.values.numel() * 4 for each in gc.get_objects() if type(each) is Shadow) < 64 * MIB
 
 large = torch.ones(32 * MIB, dtype=torch.bfloat16)
 if sys.argv[1] == "shadows":

@@ -1,0 +1,53 @@
+"""Builds the records of a run under `fix`, for the tests that need no torch."""
+
+import os
+
+from dtype_autofix.core.callsites import CallSite
+from dtype_autofix.core.events import Fault, Repair
+from dtype_autofix.edits.edit import Edit
+from dtype_autofix.fix import records
+from dtype_autofix.fix.runs import RecordedRun
+from dtype_autofix.recording.records import Location, WatchStarted
+from dtype_autofix.recording.sinks import Records
+
+FILE = os.path.realpath("train.py")
+
+
+def call(line):
+    return records.CallId(Location(CallSite(FILE, line)), "f", 1)
+
+
+def edit(line, cast=".float()"):
+    return Edit(FILE, (line, 0), (line, 1), "x", "", cast)
+
+
+def value(line, dtype="float64"):
+    return records.ValueId(call(line), "", dtype)
+
+
+def fault(line, change=()):
+    return records.FaultId(call(line), "torch_layer_input", change)
+
+
+def made(line, *parent_lines, dtype="float64", wanted="float32", **options):
+    """A value that can be cast at its line."""
+    key, parents = value(line, dtype), [value(each, dtype) for each in parent_lines] or [None]
+    return [*(records.Parent(key, each) for each in parents), records.CandidateEdit(key, wanted, edit(line), **options)]
+
+
+def repaired(line, odd_value=None, wanted="float32", cast=".float()", relative_cast=None, are_too_wide=False):
+    key = fault(line, (wanted,) if wanted != "float32" else ())
+    notice = Fault(key.patch, key.call.site, Repair("the input", "float64", wanted))
+    return [
+        records.CallReached(key.call, False),
+        records.FaultAnnounced(key, notice),
+        records.EditsAtTheCall(key, (edit(line, cast),)),
+        records.EditsAtTheCall(key, (edit(line, relative_cast or cast),), is_relative=True),
+        records.OddOperands(key, (odd_value,), (0,), wanted, are_too_wide),
+    ]
+
+
+def run_of(*groups, **options):
+    """Each group is a record, or a list of them."""
+    flat = [record for group in groups for record in (group if type(group) is list else [group])]
+    return RecordedRun(Records([WatchStarted(), *flat]), **options)
