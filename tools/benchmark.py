@@ -6,10 +6,14 @@ repair leaves a replay behind that would slow the next program down.
 """
 
 import argparse
+import contextlib
+import copy
+import gc
 import logging
 import multiprocessing
 import os
 import platform
+import re
 import resource
 import shutil
 import statistics
@@ -20,6 +24,7 @@ import tempfile
 import time
 import tracemalloc
 import venv
+import warnings
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
@@ -27,6 +32,11 @@ os.environ["OMP_NUM_THREADS"] = "1"
 HEALTHY_BARS = {"toy": 1.05, "135m": 1.01, "1b": 1.05}
 """The steps of the 1B model run on a GPU, and like the toy's they wait for Python."""
 REPAIRED_BAR, START_BAR, HOOK_BAR = 1.25, 1.10, 0.05
+WATCHER_BARS = {
+    "toy": {"diagnose": 3.3, "diagnose --precision": 10, "fix": 3},
+    "135m": {"diagnose": 2, "diagnose --precision": 6, "fix": 2.5},
+    "1b": {},
+}
 HOOKS_TAKEN_OFF = ({}, {})
 TIME_THE_HOOK = """
 import gc, time, dtype_autofix
@@ -70,7 +80,7 @@ def set_wrapped(is_wrapped):
 
     from dtype_autofix.intercept import targets
 
-    for target in targets.by_wrapper.values():
+    for target in (each for each in targets.by_wrapper.values() if each.is_permanent):
         for place in target.places:
             targets.put(place, target.wrapper if is_wrapped else target.original)
     for hooks, taken_off in zip((_global_optimizer_pre_hooks, _global_optimizer_post_hooks), HOOKS_TAKEN_OFF):
@@ -79,30 +89,31 @@ def set_wrapped(is_wrapped):
         source.clear()
 
 
-def timer(step, is_wrapped, repeats):
+def timed(step):
     import torch
 
-    def timed():
-        start = time.perf_counter()
-        step()
-        if torch.cuda.is_initialized():
-            torch.cuda.synchronize()
-        return time.perf_counter() - start
+    start = time.perf_counter()
+    step()
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return time.perf_counter() - start
 
+
+def timer(step, is_wrapped, repeats):
     def measure():
         # Every contender pays for a swap, which empties the interpreter's caches.
         for state in not is_wrapped, is_wrapped:
             set_wrapped(state)
         if repeats > 1:
             step()
-        return statistics.median(timed() for _ in range(repeats))
+        return statistics.median(timed(step) for _ in range(repeats))
 
     return measure
 
 
 def healthy(size, device, rounds, repeats):
     """`rounds` has a count for the decode step, and one for the training step if that is to be timed."""
-    import workloads
+    from inputs import workloads
 
     verdicts = []
     builders = {"decode step": workloads.decode, "autocast training step": workloads.train}
@@ -116,7 +127,7 @@ def healthy(size, device, rounds, repeats):
 def repaired(title, size, device, rounds):
     import torch
 
-    import workloads
+    from inputs import workloads
 
     with torch.no_grad():
         written, by_hand = workloads.faults(workloads.llama(size, device))[title]
@@ -166,6 +177,78 @@ def memory():
     return heaps[2] - heaps[1] < 10_000
 
 
+def watching(name):
+    """The context in which a step runs under one of our commands, or under a peer."""
+    import torch
+
+    import dtype_autofix
+    from dtype_autofix.fix.trace import tracer
+
+    return {
+        "diagnose": dtype_autofix.diagnose,
+        "diagnose --precision": lambda: dtype_autofix.diagnose(precision=True),
+        "fix": lambda: contextlib.closing(tracer.start(lambda record: None)),
+        "detect_anomaly": torch.autograd.detect_anomaly,
+    }.get(name, contextlib.nullcontext)()
+
+
+def watchers(size, precision, device, rounds):
+    """Time a training step of 128 tokens, or 32 for the toy. The first step under each watcher is not counted."""
+    from transformers.debug_utils import DebugUnderflowOverflow
+
+    from inputs import workloads
+
+    warnings.simplefilter("ignore")
+    model = workloads.llama(size, device)
+    model = model.bfloat16() if precision == "bfloat16" else model
+    DebugUnderflowOverflow(hooked := copy.deepcopy(model))
+    step, hooked_step = (
+        workloads.train(each, precision == "autocast", 32 if size == "toy" else 128) for each in (model, hooked)
+    )
+    times = {name: [] for name in ("plain", "detect_anomaly", "DebugUnderflowOverflow", *WATCHER_BARS["toy"])}
+    for _ in range(rounds):
+        for name, seconds in times.items():
+            run = hooked_step if name == "DebugUnderflowOverflow" else step
+            with watching(name):
+                run()
+                seconds.append(statistics.median(timed(run) for _ in range(5 if size == "toy" else 1)))
+    plain = times.pop("plain")
+    ratios = {name: statistics.median(a / b for a, b in zip(seconds, plain)) for name, seconds in times.items()}
+    print(
+        f"{size}, {precision}: {statistics.median(plain) * 1000:.0f} ms",
+        *(f"{k} {v:.2f}" for k, v in ratios.items()),
+        sep=", ",
+        flush=True,
+    )
+    return all(ratios[name] <= bar for name, bar in WATCHER_BARS[size].items())
+
+
+def memory_under(name):
+    """The Python heap must not grow with a toy's steps. The peak is that of four bfloat16 steps of the 135M model."""
+    from inputs import workloads
+
+    step, heaps = workloads.train(workloads.llama("toy")), []
+    with watching(name):
+        tracemalloc.start()
+        for _ in range(3):
+            for _ in range(100):
+                step()
+            gc.collect()
+            heaps.append(tracemalloc.get_traced_memory()[0] / 2**20)
+        tracemalloc.stop()
+        step = workloads.train(workloads.llama("135m").bfloat16(), is_mixed=False, tokens=128)
+        for _ in range(4):
+            step()
+    peak = int(re.search(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[1]) / 2**20
+    print(
+        f"{name}: heap after 100, 200 and 300 steps",
+        *(f"{each:.1f}" for each in heaps),
+        f"MiB, peak {peak:.1f} GiB",
+        flush=True,
+    )
+    return heaps[2] - heaps[1] < 1
+
+
 FAULTS = ("a float32 head", "an integer mask", "float32 embeddings")
 BENCHMARKS = {
     "start": [(start_up,)],
@@ -173,7 +256,16 @@ BENCHMARKS = {
     "healthy": [(healthy, "toy", "cpu", (1500, 500), 3), (healthy, "135m", "cpu", (300,), 3)],
     "repaired": [(repaired, title, "135m", "cpu", 150) for title in FAULTS],
     "memory": [(memory,)],
-    "gpu": [(healthy, "1b", "cuda", (60, 30), 3), *((repaired, title, "1b", "cuda", 100) for title in FAULTS)],
+    "watchers": [
+        (watchers, "toy", "autocast", "cpu", 7),
+        *((watchers, "135m", each, "cpu", 3) for each in ("float32", "bfloat16")),
+    ],
+    "watchers-memory": [(memory_under, name) for name in ("plain", *WATCHER_BARS["toy"])],
+    "gpu": [
+        (healthy, "1b", "cuda", (60, 30), 3),
+        *((repaired, title, "1b", "cuda", 100) for title in FAULTS),
+        (watchers, "1b", "autocast", "cuda", 5),
+    ],
 }
 
 if __name__ == "__main__":

@@ -72,7 +72,7 @@ def judge(off, on):
 def observe_all(args):
     import torch
 
-    import subjects
+    from inputs import subjects
 
     warnings.simplefilter("ignore")
     # A GPU adds in an order that differs from run to run. Kernels that cannot be told otherwise now raise.

@@ -21,7 +21,7 @@ DEEPSPEED = "deepspeed==0.18.9"  # It has no wheel. Both of its patches apply to
 ON_THE_MACHINE = ("torch", "numpy")
 PLATFORMS = [f"--platform=manylinux{name}_x86_64" for name in ("2014", "_2_17", "_2_24", "_2_28")]
 COMMANDS = {
-    "test": ["-m", "pytest", "tests/cuda", "-rs"],
+    "test": ["-m", "pytest", "-m", "cuda", "-rs"],
     "benchmark": ["tools/benchmark.py", "gpu"],
     "python": [],
 }

@@ -15,8 +15,8 @@ from collections import Counter, defaultdict
 import torch
 from torch.utils._pytree import tree_flatten
 
-import faulty_calls
 from dtype_autofix.intercept import targets
+from inputs import faulty_calls
 
 BAR = 0.93
 EXACT, CLOSE, LEFT, WRONG = "bit for bit", "within rounding", "left", "WRONG"

@@ -1,0 +1,1 @@
+"""The models, layers and calls that the scripts run."""
