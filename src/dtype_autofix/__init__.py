@@ -54,6 +54,10 @@ def diagnose(*, precision: bool = False) -> "DiagnoseBlock":
 
     With `precision`, also measure how far the half-precision results are from float32.
     """
+    from dtype_autofix.core.gates import has_release
+
+    if has_release("torch", "<2.0"):
+        raise RuntimeError("dtype_autofix.diagnose needs torch 2.0 or later.")
     from dtype_autofix.blocks import DiagnoseBlock
 
     return DiagnoseBlock(precision)

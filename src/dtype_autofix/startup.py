@@ -9,6 +9,7 @@ from typing import cast
 
 from dtype_autofix.advice import crashes
 from dtype_autofix.core import engine, events, registry
+from dtype_autofix.core.gates import has_release
 from dtype_autofix.core.public import Status
 from dtype_autofix.core.settings import SessionRequest, Settings
 from dtype_autofix.intercept import targets
@@ -58,13 +59,16 @@ def _register_wrappers(torch: ModuleType) -> None:
 @functools.cache  # torch may be reloaded.
 def _open_session(request: SessionRequest) -> None:
     """Start watching a process of `dtype-autofix diagnose` or `fix`. The session closes itself at exit."""
-    from dtype_autofix.recording.sinks import RecordFolder
+    from dtype_autofix.recording.findings import Gap, Unwatched
+    from dtype_autofix.recording.sinks import Recorder, RecordFolder
 
     folder = RecordFolder(request.folder)
     if request.kind == "fix":
         from dtype_autofix.fix.trace import tracer
 
         tracer.start(folder.append)
+    elif has_release("torch", "<2.0"):
+        Recorder(folder.append).write(Unwatched(Gap.OLD_TORCH))
     else:
         from dtype_autofix.diagnosis import collector
         from dtype_autofix.reports import live

@@ -26,6 +26,13 @@ def test_list_fits_80_columns_and_imports_no_library():
     assert not {"torch", "transformers", "wrapt"} & {line.split()[-1] for line in done.stderr.splitlines()}
 
 
+def test_list_indents_a_line_that_goes_on(sandbox):
+    sandbox.release("2.1+" + "local" * 12)
+    lines = sandbox.cli("list").stdout.partition("\n\n")[2].rpartition("\n\n")[0].splitlines()
+    assert any(line.startswith(" " * 28) for line in lines)
+    assert all(line.startswith((" ", *registry.patches(), "toy_halved")) for line in lines)
+
+
 def test_list_says_why(sandbox):
     assert listed(sandbox)["toy_halved"]["active"] and listed(sandbox)["torch_mask_arithmetic"]["state"] == "opt-in"
     assert "DISABLE" in listed(sandbox, DTYPE_AUTOFIX_DISABLE="toy_halved")["toy_halved"]["reason"]

@@ -25,6 +25,11 @@ def test_a_log_in_format_1_gives_the_report_that_it_gave_when_it_was_written(opt
     assert report(STORED, *options).stdout == (STORED / f"version1{'.json' if options else '.txt'}").read_text()
 
 
+def test_a_log_whose_name_is_in_capitals_is_read(tmp_path):
+    (tmp_path / "VERSION1.JSONL").write_bytes((STORED / "version1.jsonl").read_bytes())
+    assert report(tmp_path).stdout == report(STORED).stdout
+
+
 def test_a_log_in_format_2_opens_whole():
     merged = json.loads(passes(report(STORED_2, "--json")).stdout)
     assert [line.get("kind") for line in merged["lines"]] == [None, "warning", "finding"] and not merged["unreadable"]

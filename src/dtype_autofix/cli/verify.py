@@ -38,19 +38,19 @@ class Run(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Result:
+class Verification:
     id: str
     verdict: str
     error_when_off: str | None
     error_when_on: str | None
 
 
-def verify(patch: Patch, progress: Callable[[str], None] = lambda mode: None) -> Result:
+def verify(patch: Patch, progress: Callable[[str], None] = lambda mode: None) -> Verification:
     progress("off")
     off = run_reproducer(patch, "off")
     progress("on")
     on = run_reproducer(patch, "on")
-    return Result(patch.id, verdict(patch, off, on), off.error, on.error)
+    return Verification(patch.id, verdict(patch, off, on), off.error, on.error)
 
 
 def verdict(patch: Patch, off: Run, on: Run) -> str:

@@ -117,7 +117,7 @@ class OperatorCall:
 
     def rows(self) -> list[OperatorCall]:
         """Split a call of an operator for lists into one for each position in them."""
-        count = len(self.args[0])
+        count = len(next(value for value in self.args if type(value) is list))
         listed = tuple(type(value) is list and len(value) == count for value in self.args)
         columns = [value if is_listed else [value] * count for value, is_listed in zip(self.args, listed)]
         return [OperatorCall(self.operator, row, self.kwargs, listed) for row in zip(*columns)]

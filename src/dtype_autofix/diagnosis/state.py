@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import array
 import time
 from collections.abc import Callable, Hashable
 from types import FrameType
@@ -52,7 +53,9 @@ class SharedState:
         self.notes, self.locator = NoteTable(), Locator(_is_part_of_torch)
         self.recorders: tuple[Recorder, ...] = ()
         """One for the command, and one for each open block."""
-        self._forward_locations: dict[int, tuple[int, Location]] = {}
+        self.has_shadows = False
+        self._node_numbers = array.array("q", [-1]) * _MOST_NODES
+        self._forward_locations: list[Location | None] = [None] * _MOST_NODES
 
     def report(self, symptom: Symptom, when: float | None = None) -> None:
         """Record a finding. `when` is the time of its cause, if it has had to wait for a consequence."""
@@ -91,11 +94,12 @@ class SharedState:
     def remember_for_backward(self, call: OperatorCall) -> None:
         """Keep the location of autograd's newest node, which it has made by the time that the mode sees an operator."""
         number = _next_node_number() - 1 if _next_node_number else -1
-        if call.inputs and number >= 0 and self._forward_locations.get(number % _MOST_NODES, (-1,))[0] != number:
-            self._forward_locations[number % _MOST_NODES] = number, self.location_of(call)
+        if call.inputs and number >= 0 and self._node_numbers[slot := number % _MOST_NODES] != number:
+            self._node_numbers[slot], self._forward_locations[slot] = number, self.location_of(call)
 
     def _forward_location(self) -> Location:
         number = _running_node()._sequence_nr() if _next_node_number else -2
-        known, location = self._forward_locations.get(number % _MOST_NODES, (-1, None))
-        site, layer, library, _ = location if location and known == number else self.locator.here()
+        slot = number % _MOST_NODES
+        known = self._forward_locations[slot] if self._node_numbers[slot] == number else None
+        site, layer, library, _ = known or self.locator.here()
         return Location(site, layer, library, is_backward=True)

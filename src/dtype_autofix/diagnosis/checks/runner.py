@@ -93,11 +93,12 @@ class CheckRunner:
     def check_a_gradient(
         self, operator: Operator, args: Any, kwargs: Any, gradient: Tensor, readers: list[reads.Reader]
     ) -> None:
-        """Do that one check, and all the others only if it fails. It saves a sixth of a small model's step."""
+        """Do that one check, and all the others only if it fails."""
         if self._nonfinite.applies_to(operator, gradient.dtype):
             readers.append(self._look_for_nan(operator, args, kwargs, gradient))
         if readers:
-            reads.run_together(readers, self._state.check_failed)
+            with torch._C.DisableTorchFunction():
+                reads.run_together(readers, self._state.check_failed)
 
     def _look_for_nan(self, operator: Operator, args: Any, kwargs: Any, gradient: Tensor) -> reads.Reader:
         [total] = yield [gradient.sum()]

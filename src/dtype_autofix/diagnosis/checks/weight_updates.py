@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from dtype_autofix.core.events import dtype_name
+from dtype_autofix.core.tensors import tensors_in
 from dtype_autofix.diagnosis import mode, reads
 from dtype_autofix.diagnosis.checks.causes import Cause, PendingCauses
 from dtype_autofix.diagnosis.checks.nonfinite import Trail
@@ -50,8 +51,9 @@ class WeightUpdateCheck:
 
     def _check(self, call: Call, norms_before: list[Tensor]) -> None:
         weights, gradients = map(call.get, call.names[:2])
-        for weight in weights:  # Their shadows start afresh at each update.
-            self._state.notes.notes_for(weight).shadow = None
+        if self._state.has_shadows:  # They start afresh at each update.
+            for tensor in filter(is_plain, tensors_in([*call.args, *call.kwargs.values()])):
+                self._state.notes.notes_for(tensor).shadow = None
         values, cause = reads.read([*norms_before, *_norms_of(weights)]), None
         for weight, gradient, before, after in zip(weights, gradients, values, values[len(weights) :]):
             if math.isnan(after) and not math.isnan(before) and not gradient.isnan().any():

@@ -41,7 +41,7 @@ class PrecisionAudit:
         self._outputs = Outputs(state, self._store, self._tables, self._fail)
         self._updates = updates.WeightUpdates(state.notes)
         self._lock, self._layer_hook = threading.RLock(), None
-        self.is_running = True
+        self.is_running = state.has_shadows = True
         self._add_hooks()
 
     def add(self, recorder: Recorder) -> None:
@@ -151,7 +151,7 @@ class PrecisionAudit:
         return True
 
     def _stop(self) -> None:
-        self.is_running = False
+        self.is_running = self._state.has_shadows = False
         self.pause()
         self._store.drop_all()
 
