@@ -108,6 +108,38 @@ def test_blocks_on_two_threads_may_end_in_any_order():
     assert not first.findings and found_in(reports[0]) == marked_in(overflow)
 
 
+def test_blocks_of_two_tasks_on_one_thread_may_overlap():
+    first, second = dtype_autofix.diagnose(), dtype_autofix.diagnose()
+    first.__enter__()
+    with second as report:
+        first.__exit__(None, None, None)
+        overflow()
+    assert found_in(report) == marked_in(overflow) and not torch._C._len_torch_dispatch_stack()
+
+
+def test_an_error_that_ends_an_inner_block_and_is_caught_is_no_finding_of_the_outer():
+    with dtype_autofix.diagnose() as outer, stands(RuntimeError, "indices"), dtype_autofix.diagnose() as inner:
+        torch.nn.Embedding(4, 2)(torch.rand(2))
+    assert [each.kind for each in inner.findings] == ["dtype_origin"] and not outer.findings
+
+
+def test_a_persistent_workers_nan_is_found_and_a_later_block_names_the_worker():
+    def collate(samples):
+        return torch.zeros(2) / 0  # nan
+
+    loader = torch.utils.data.DataLoader([0], collate_fn=collate, num_workers=1, persistent_workers=True)
+    assert found_in(diagnosed(list, loader)) == marked_in(collate)
+    assert "worker processes that were already running" in str(diagnosed(list, loader))
+
+
+def test_a_module_that_is_imported_in_a_block_keeps_no_wrapper(tmp_path, monkeypatch):
+    (tmp_path / "imported_late.py").write_text("from torch import frombuffer, save")
+    monkeypatch.syspath_prepend(tmp_path)
+    with dtype_autofix.diagnose(precision=True):
+        import imported_late
+    assert (imported_late.frombuffer, imported_late.save) == (torch.frombuffer, torch.save)
+
+
 def test_a_fork_is_watched_and_a_spawned_process_is_named():
     def start(method, target):
         (process := multiprocessing.get_context(method).Process(target=target)).start()

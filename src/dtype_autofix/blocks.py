@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import multiprocessing
 import sys
 from multiprocessing import spawn
 from types import TracebackType
@@ -39,6 +40,8 @@ class DiagnoseBlock:
             steps.callback((hooks := _start_the_package()).close)
             # A forked process inherits the session, and a spawned one does not.
             hooks.add(spawn, "get_preparation_data", BEFORE, lambda _: folder.append(Unwatched(Gap.SPAWNED_PROCESS)))
+            if multiprocessing.active_children():
+                folder.append(Unwatched(Gap.EARLIER_PROCESS))
             recording = collector.start_recording(folder, sink, self._has_precision)
             steps.callback(recording.stop)
             self._open.append((steps.pop_all(), recording))

@@ -34,8 +34,8 @@ def marked_in(*definitions):
 
 
 def gaps_in(report):
-    """What was not watched, but for the threads of the test runner."""
-    return [each for each in report.unwatched if "threads that were already running" not in each]
+    """What was not watched, but for the threads and workers that other tests have left."""
+    return [each for each in report.unwatched if "that were already running" not in each]
 
 
 def diagnose_command(*arguments, flags=(), **options):

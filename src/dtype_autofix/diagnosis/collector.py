@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -13,10 +13,11 @@ from dtype_autofix.core import events
 from dtype_autofix.diagnosis import mode, pauses
 from dtype_autofix.diagnosis.checks.runner import CheckRunner
 from dtype_autofix.diagnosis.operators import Operator, OperatorCall, operator_for
-from dtype_autofix.diagnosis.state import SharedState
+from dtype_autofix.diagnosis.state import SharedState, detection_of
 from dtype_autofix.intercept.calls import AFTER, Call
 from dtype_autofix.numerics import casting
 from dtype_autofix.recording.findings import Gap, PatchWarning, RepairSite, Unwatched
+from dtype_autofix.recording.locations import absolute
 from dtype_autofix.recording.session import Session
 from dtype_autofix.recording.sinks import Recorder, RecordFolder, Sink
 
@@ -44,16 +45,15 @@ class Recording:
     def __init__(self, collector: Collector, recorder: Recorder, has_precision: bool) -> None:
         self._collector, self.recorder = collector, recorder
         collector.add(self, has_precision)
-        self._leave = mode.enter()
+        self.thread, self.leave_the_mode = threading.get_ident(), mode.enter()
 
     def explain(self, error: BaseException) -> None:
-        """Report where the odd dtype came from, if the error is about one."""
-        self._collector.explain(error)
+        """Record where the odd dtype came from, if the error is about one. An outer recording may never meet it."""
+        self._collector.explain(error, [self.recorder])
 
     def stop(self) -> None:
         """Write what is still undecided. The last recording to stop closes the session."""
         with _lock:
-            self._leave()
             self._collector.remove(self)
 
 
@@ -98,6 +98,12 @@ class Collector:
         if recording not in self._recordings:
             return
         self._recordings.remove(recording)
+        # Two tasks of one thread can have blocks that overlap, so the mode stays until the last has ended.
+        heir = next((each for each in self._recordings if each.thread == recording.thread), None)
+        if heir is None:
+            recording.leave_the_mode()
+        elif recording.leave_the_mode is mode.leave:
+            heir.leave_the_mode = mode.leave
         recorder, resume = recording.recorder, mode.leave()
         self._state.recorders = tuple(each for each in self._state.recorders if each is not recorder)
         try:
@@ -145,10 +151,13 @@ class Collector:
     def skip_a_subclass(self, kind: type) -> None:
         self._state.write(Unwatched(Gap.SUBCLASS, kind.__name__))
 
-    def explain(self, error: BaseException) -> None:
-        self._state.safely(self._checks.explain, error)
+    def explain(self, error: BaseException, recorders: Sequence[Recorder] = ()) -> None:
+        for symptom in self._state.safely(self._checks.origins_of, error) or ():
+            for recorder in recorders or self._state.recorders:
+                recorder.write(detection_of(symptom), symptom.key)
 
     def _record_fault(self, fault: events.Fault) -> None:
+        fault = fault._replace(site=absolute(fault.site))
         if isinstance(fault.event, events.Diagnostic):
             self._state.write(PatchWarning(fault.as_plain_data(), time.time()), fault[:2])
         else:

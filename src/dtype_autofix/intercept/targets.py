@@ -10,6 +10,7 @@ from __future__ import annotations
 import contextlib
 import inspect
 from collections.abc import Callable, Iterable
+from types import ModuleType
 from typing import Any
 
 from dtype_autofix.context import dynamo
@@ -110,6 +111,13 @@ def builtin_behind(value: Any) -> Function | None:
 def wrapped_builtins() -> list[tuple[Function, Function]]:
     """Each wrapper of a builtin, with that builtin."""
     return [(target.wrapper, target.original) for target in builtins_by_id.values()]
+
+
+def unwrap_imported_names(modules: Iterable[ModuleType]) -> None:
+    """Give modules the originals of the wrappers that they have imported, and that have been taken out since."""
+    originals = {id(target.wrapper): target.original for target in _taken_out.values()}
+    for names in map(vars, modules):
+        names.update({name: originals[id(value)] for name, value in list(names.items()) if id(value) in originals})
 
 
 def target_at(owner: Any, name: str, kind: type[Target] = Target, is_permanent: bool = True) -> Target:

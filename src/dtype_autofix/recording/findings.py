@@ -64,6 +64,14 @@ class NotANumber(Symptom):
 
 
 @dataclass(frozen=True)
+class NotANumberInUpdate(Symptom):
+    """The operator is the optimizer's name."""
+
+    kind = "nan"
+    has_infinite_gradients: bool
+
+
+@dataclass(frozen=True)
 class ZeroConstant(Symptom):
     kind = "zero_constant"
     constant: float
@@ -199,6 +207,7 @@ class Gap(enum.Enum):
     SUBCLASS = enum.auto()
     OTHER_MODE = enum.auto()
     EARLIER_THREAD = enum.auto()
+    EARLIER_PROCESS = enum.auto()
     SPAWNED_PROCESS = enum.auto()
     FAILED_CHECK = enum.auto()
     SHADOWS_FAILED = enum.auto()

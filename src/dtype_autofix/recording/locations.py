@@ -137,5 +137,9 @@ def _is_called_in_the_same_way(known: _LayerCall, depth: int) -> bool:
 
 
 def _site_of(frame: FrameType) -> CallSite:
-    file = frame.f_code.co_filename
-    return site_at(file if file.startswith("<") else os.path.abspath(file), frame.f_lineno)
+    return absolute(site_at(frame.f_code.co_filename, frame.f_lineno))
+
+
+def absolute(site: CallSite) -> CallSite:
+    """The same site with an absolute path, if it is in a file."""
+    return site if site.file.startswith(("<", "Cell In[")) else CallSite(os.path.abspath(site.file), site.line)

@@ -8,6 +8,7 @@ import sys
 import threading
 from collections.abc import Callable
 from multiprocessing import util
+from types import ModuleType
 from typing import Any
 
 from dtype_autofix.advice import crashes
@@ -27,6 +28,7 @@ class Session(Hooks):
     def __init__(self, name: str) -> None:
         super().__init__(name)
         self._error_subscribers: list[Callable[[BaseException], None]] = []
+        self.on_close(_unwrap_in_new_modules, sys.modules.keys() - {"__main__"})
 
     def add_to_builtins(
         self, owner: Any, table: dict[str, str], stage: str, decide: Decide, when: Function = every_call
@@ -76,6 +78,12 @@ class Session(Hooks):
             for subscriber in self._error_subscribers:
                 subscriber(error)
         self.close()
+
+
+def _unwrap_in_new_modules(earlier: set[str]) -> None:
+    """A module that has run `from torch import tensor` during the session would keep the wrapper."""
+    new = (module for name, module in list(sys.modules.items()) if name not in earlier)
+    targets.unwrap_imported_names(module for module in new if type(module) is ModuleType)
 
 
 def _after_a_fork() -> None:

@@ -58,7 +58,7 @@ def for_a_diff(paths: Collection[Path], folder: Path, is_applied: bool) -> str:
 def summary(last: RecordedRun, files: SourceFiles, in_the_diff: Collection[FaultId] = ()) -> Iterator[str]:
     """What is left after the last run."""
     for path, (reason, detail) in files.skipped.items():
-        yield f"skipped {path}, because {_SKIP_REASONS[reason].format(detail)}."
+        yield f"no edit can go into {path}, because {_SKIP_REASONS[reason].format(detail)}."
     # One line serves a patch at one of the user's lines, as a notice does.
     left = {(key.call.site, key.patch): each for key, each in reversed(last.faults.items()) if key not in in_the_diff}
     for fault in reversed(left.values()):

@@ -23,6 +23,7 @@ _GAPS = {
     Gap.SUBCLASS: "operators on a {}",
     Gap.OTHER_MODE: "operators under {}, a dispatch mode that was already on",
     Gap.EARLIER_THREAD: "the threads that were already running ({})",
+    Gap.EARLIER_PROCESS: "the worker processes that were already running",
     Gap.SPAWNED_PROCESS: "the processes that the block has spawned",
     Gap.FAILED_CHECK: "the operators at which one of its checks failed",
     Gap.SHADOWS_FAILED: "precision where its shadows failed",
@@ -130,6 +131,22 @@ def _not_a_number(found: findings.NotANumber) -> Wording:
         look += " If the program is finite in float32, an earlier step has rounded an operand to 0 or 1."
     where = "even in float64" if found.dtype == "float64" else "in float32 too"
     return Wording(f"{made} It is NaN {where}, so this is not the dtype's fault.", look)
+
+
+@_word.register
+def _not_a_number_in_update(found: findings.NotANumberInUpdate) -> Wording:
+    made = f"the update of {found.operator} made NaN in {found.dtype} weights"
+    if found.has_infinite_gradients:
+        return Wording(
+            f"{made}, from gradients that were inf.", "look for the root or log of 0, or a loss that diverges."
+        )
+    epsilon = "check that the optimizer's eps is above 0."
+    fix = (
+        f"keep the weights in float32 and compute under autocast. Also {epsilon}"
+        if found.dtype == "bfloat16"
+        else epsilon
+    )
+    return Wording(f"{made}, from finite gradients.", fix)
 
 
 @_word.register

@@ -65,6 +65,10 @@ def averages_of_a_frozen_weight():
     return average.tolist()
 
 
+def a_trace_with_a_constant():
+    return torch.jit.trace(lambda x: x * 2.0, torch.ones(2))(torch.ones(2)).tolist()
+
+
 def a_loss_with_a_small_term():
     loss = torch.ones((), requires_grad=True).bfloat16()
     return (loss + 0.001 * loss).item()
@@ -79,6 +83,7 @@ def a_loss_with_a_small_term():
         deliberate_infinities,
         deliberate_wraps,
         averages_of_a_frozen_weight,
+        a_trace_with_a_constant,
         a_loss_with_a_small_term,
     ],
 )
@@ -91,7 +96,7 @@ def test_there_is_no_finding_and_no_bit_changes(program):
 
 
 @needs("torch", ">=2.3")
-def test_a_scaler_from_before_the_block_may_overflow():
+def test_a_scaler_from_before_the_block_may_overflow_and_an_idle_one_hides_nothing():
     model, scaler = nn.Linear(4, 4), torch.amp.GradScaler("cpu", 2.0**30)
 
     def step(scale):
@@ -99,7 +104,7 @@ def test_a_scaler_from_before_the_block_may_overflow():
             loss = model(torch.ones(2, 4)).float().sum()
         scale(loss).backward()
 
-    assert not diagnosed(step, scaler.scale).findings and not model.weight.grad.isfinite().all()
-    del scaler
+    assert not diagnosed(step, lambda loss: scaler.scale(loss)).findings and not model.weight.grad.isfinite().all()
+    scaler.step(torch.optim.SGD(model.parameters(), 0.1)), scaler.update()
     model.zero_grad()
     assert [each.kind for each in diagnosed(step, lambda loss: loss * 2.0**30).findings] == ["overflow"]

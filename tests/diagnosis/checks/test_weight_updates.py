@@ -21,7 +21,10 @@ def test_a_nan_from_the_update_is_found_once_at_the_step(options):
         (weight * weight).sum().item()
 
     report = diagnosed(program)
-    assert found_in(report) == marked_in(program) and report.findings[0].operator == "adam's update"
+    assert (
+        found_in(report) == marked_in(program)
+        and report.findings[0].message == "the update of adam made NaN in float32 weights, from finite gradients."
+    )
 
 
 def test_a_nan_from_backward_is_blamed_on_its_own_line_and_not_on_the_step():
@@ -32,6 +35,18 @@ def test_a_nan_from_backward_is_blamed_on_its_own_line_and_not_on_the_step():
         torch.optim.SGD([weight], 0.1).step()
 
     assert found_in(diagnosed(program)) == marked_in(program)
+
+
+def test_a_nan_in_bfloat16_state_is_not_said_to_be_in_float32_too():
+    def train(dtype):
+        optimizer = torch.optim.RMSprop([weight := torch.ones(64, dtype=dtype)], centered=True, alpha=0.9)
+        weight.grad = torch.linspace(1, 2, 64).to(dtype)
+        for _ in range(80):
+            optimizer.step()
+
+    (finding,) = diagnosed(train, torch.bfloat16).findings
+    assert "float32" not in finding.message and "keep the weights in float32" in finding.fix_by_hand
+    assert not diagnosed(train, torch.float32).findings
 
 
 def test_a_nan_that_came_with_the_gradients_is_not_the_steps():

@@ -17,6 +17,7 @@ from dtype_autofix.intercept.calls import AFTER, Call
 from dtype_autofix.recording.findings import FROM_A_DATASET
 from dtype_autofix.recording.records import Location
 
+FETCHERS = fetch._MapDatasetFetcher, fetch._IterableDatasetFetcher
 _MOST_ITEMS = 64
 _Field = tuple[str, int, str]
 """A data set's class, the position of a tensor in its batches, and that tensor's dtype."""
@@ -35,7 +36,7 @@ class BatchOrigins:
         self._state = state
         self._sent: set[_Field] = set()
         self._received: dict[_Field, BatchOrigin | None] = {}
-        for fetcher in fetch._MapDatasetFetcher, fetch._IterableDatasetFetcher:
+        for fetcher in FETCHERS:
             state.session.add(fetcher, "fetch", AFTER, self._after_fetching)
         state.session.add(dataloader._BaseDataLoaderIter, "__next__", AFTER, self._after_receiving)
 

@@ -80,28 +80,29 @@ class DtypeOriginCheck(Check):
         """An error's frames do not always lead to its operands. Only their origins are kept, so they can be freed."""
         self._last_refusal = str(error), self._origins_of_activations(call.inputs)
 
-    def report_for_error(self, error: BaseException, operands: dict[str, Any]) -> None:
+    def for_an_error(self, error: BaseException, operands: dict[str, Any]) -> list[DtypeOrigin]:
         message, refused = self._last_refusal
         origins = self._origins_of_activations(list(operands.values())) or (refused if message == str(error) else [])
         named = [each for each in origins if re.search(_NAMES_IN_ERRORS.get(each.dtype, "."), str(error), re.I)]
         *_, (frame, _) = traceback.walk_tb(error.__traceback__)
-        for origin in {origin.dtype: origin for origin in named or origins}.values():
-            self._report(origin, _users_site_in(error) or stack.users_site(frame), None, "")
+        site = _users_site_in(error) or stack.users_site(frame)
+        return [_symptom(each, site, None, "") for each in {each.dtype: each for each in named or origins}.values()]
 
     def _report_for_repair(self, fault: events.Fault, operand: Tensor) -> None:
         repair = fault.event
         assert isinstance(repair, events.Repair)
         if origin := self.state.origin_of(operand):
             is_a_cast = origin.dtype is repair.found and isinstance(repair.used, torch.dtype)
-            self._report(origin, fault.site, fault.as_plain_data(), events.dtype_name(repair.used) if is_a_cast else "")
+            wanted = events.dtype_name(repair.used) if is_a_cast else ""
+            self.state.report(_symptom(origin, fault.site, fault.as_plain_data(), wanted))
 
     def _origins_of_activations(self, tensors: list[Tensor]) -> list[Origin]:
         activations = (each for each in tensors if not isinstance(each, torch.nn.Parameter))
         return list(filter(None, map(self.state.origin_of, activations)))
 
-    def _report(self, origin: Origin, needed_at: CallSite, repair: events.Fault | None, wanted: str) -> None:
-        dtype = events.dtype_name(origin.dtype)
-        self.state.report(DtypeOrigin(origin.location, origin.operator, dtype, needed_at, repair, wanted))
+
+def _symptom(origin: Origin, needed_at: CallSite, repair: events.Fault | None, wanted: str) -> DtypeOrigin:
+    return DtypeOrigin(origin.location, origin.operator, events.dtype_name(origin.dtype), needed_at, repair, wanted)
 
 
 def _users_site_in(error: BaseException) -> CallSite | None:

@@ -7,16 +7,19 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils.data import get_worker_info
 
 from dtype_autofix.diagnosis import operators
-from dtype_autofix.diagnosis.checks import overflow
+from dtype_autofix.diagnosis.checks import batch_origins, overflow
 from dtype_autofix.diagnosis.checks.base import Check, Result
 from dtype_autofix.diagnosis.checks.causes import Cause, PendingCauses
 from dtype_autofix.diagnosis.checks.scalers import LossScalers
 from dtype_autofix.diagnosis.notes import UNWRITTEN
 from dtype_autofix.diagnosis.operators import Operator, OperatorCall
+from dtype_autofix.diagnosis.plain_tensors import named_tensors_in
 from dtype_autofix.diagnosis.reads import Reader
 from dtype_autofix.diagnosis.state import SharedState
+from dtype_autofix.intercept.calls import AFTER, Call
 from dtype_autofix.numerics import casting
 from dtype_autofix.recording.findings import NotANumber
 
@@ -48,6 +51,8 @@ class NonFiniteCheck(Check):
     def __init__(self, state: SharedState, pending: PendingCauses) -> None:
         super().__init__(state)
         self._pending, self._scalers = pending, LossScalers(state.session)
+        for fetcher in batch_origins.FETCHERS:
+            state.session.add(fetcher, "fetch", AFTER, self._after_a_workers_batch, lambda *_: bool(get_worker_info()))
 
     def applies_to(self, operator: Operator, dtype: torch.dtype) -> bool:
         name = operator.name
@@ -93,6 +98,12 @@ class NonFiniteCheck(Check):
         """What the program has read can no longer be discarded."""
         if not math.isfinite(number) and (trail := call.tag_of_type(Trail)):
             trail.cause.report()
+
+    def _after_a_workers_batch(self, call: Call) -> None:
+        """Report a NaN that leaves a DataLoader's worker, which may be killed before its wait is over."""
+        for _, tensor in named_tensors_in(call.result) if self._pending.waiting else ():
+            if type(trail := self.state.notes.notes_for(tensor).tag) is Trail and trail.cause in self._pending.waiting:
+                trail.cause.report()
 
     def _find_the_cause(
         self, call: OperatorCall, result: Result, trail: Trail | None, has_nan: bool, can_be_first: bool

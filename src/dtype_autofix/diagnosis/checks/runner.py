@@ -32,7 +32,7 @@ from dtype_autofix.diagnosis.operators import Operator, OperatorCall
 from dtype_autofix.diagnosis.plain_tensors import is_whole
 from dtype_autofix.diagnosis.state import SharedState, detection_of, is_in_backward
 from dtype_autofix.numerics import casting
-from dtype_autofix.recording.findings import Gap, Unwatched
+from dtype_autofix.recording.findings import Gap, Symptom, Unwatched
 from dtype_autofix.recording.sinks import Recorder
 
 _GRADIENT_DTYPES = (torch.float32, torch.bfloat16)
@@ -105,9 +105,9 @@ class CheckRunner:
         if total != total:
             self.after_op(OperatorCall(operator, args, kwargs), None, gradient, [])
 
-    def explain(self, error: BaseException) -> None:
-        if match := lines.match_for(error):
-            self.origins.report_for_error(match.error, match.operands)
+    def origins_of(self, error: BaseException) -> Sequence[Symptom]:
+        match = lines.match_for(error)
+        return self.origins.for_an_error(match.error, match.operands) if match else ()
 
     def write_undecided(self, recorder: Recorder) -> None:
         """Write what is still open to a recorder that ends. For any other, it stays open."""

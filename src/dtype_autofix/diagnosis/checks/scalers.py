@@ -3,44 +3,54 @@
 from __future__ import annotations
 
 import gc
+import sys
 from typing import Any
 
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
-from dtype_autofix.intercept.calls import AFTER, Call
+from dtype_autofix.context import dynamo
+from dtype_autofix.intercept.calls import BEFORE, Call
 from dtype_autofix.recording.records import Location
 from dtype_autofix.recording.session import Session
 
-_DEEPSPEEDS_MODULE = "deepspeed.runtime.fp16.loss_scaler"
+_GradScaler = getattr(torch.amp, "GradScaler", torch.cuda.amp.GradScaler)
 
 
 class LossScalers:
     def __init__(self, session: Session) -> None:
-        self._session, self._scalers = session, WeakIdKeyDictionary()
-        self._classes_to_search_for: list[type] = []
-        self._follow(getattr(torch.amp, "GradScaler", torch.cuda.amp.GradScaler))
-        session.when_imported(_DEEPSPEEDS_MODULE, lambda module: self._follow(module.DynamicLossScaler))
+        self._in_use = WeakIdKeyDictionary()
+        """The scalers that have scaled a loss, and have not been updated since."""
+        session.add(_GradScaler, "scale", BEFORE, self._note_a_scaled_loss, _is_eager)
+        session.add(_GradScaler, "update", BEFORE, self._note_an_update, _is_eager)
 
     def is_expected_overflow(self, has_inf: bool, location: Location) -> bool:
-        """Such gradients are also clipped before the step is skipped. A scale that has fallen to 1 explains nothing."""
+        """Such gradients are also clipped before the step is skipped."""
         if not (torch._C._current_autograd_node() or (has_inf and not location.layer)):
             return False
-        scales = (getattr(scaler, "cur_scale", None) or getattr(scaler, "_scale", None) for scaler in self._all())
-        return any(scale is not None and float(scale) > 1 for scale in scales)
+        return any(map(_is_scaling, list(self._in_use))) or any(map(_is_scaling, _other_scalers()))
 
-    def _follow(self, kind: type) -> None:
-        self._session.add(kind, "__init__", AFTER, self._note_a_new_scaler)
-        self._classes_to_search_for.append(kind)
+    def _note_a_scaled_loss(self, call: Call) -> None:
+        self._in_use[call.args[0]] = True
 
-    def _all(self) -> list[Any]:
-        """Some may be older than the session. Searching for those is slow, so it waits for the first overflow."""
-        while self._classes_to_search_for:
-            kind = self._classes_to_search_for.pop()
-            for each in gc.get_objects():
-                if issubclass(type(each), kind):
-                    self._scalers[each] = True
-        return list(self._scalers)
+    def _note_an_update(self, call: Call) -> None:
+        self._in_use.pop(call.args[0], None)
 
-    def _note_a_new_scaler(self, call: Call) -> None:
-        self._scalers[call.args[0]] = True
+
+def _is_eager(*_: Any, **__: Any) -> bool:
+    return not dynamo.is_tracing()
+
+
+def _is_scaling(scaler: Any) -> bool:
+    """A scale that has fallen to 1 explains nothing."""
+    scale = getattr(scaler, "cur_scale", None) or getattr(scaler, "_scale", None)
+    return scale is not None and float(scale) > 1
+
+
+def _other_scalers() -> list[Any]:
+    """Search for the scalers of FSDP and DeepSpeed, which scale in their own ways. That is slow, and seldom needed."""
+    kinds = [kind for kind in _GradScaler.__subclasses__() if "scale" in vars(kind)]
+    if module := sys.modules.get("deepspeed.runtime.fp16.loss_scaler"):
+        kinds.append(module.DynamicLossScaler)
+    classes = tuple(kinds)
+    return [each for each in gc.get_objects() if issubclass(type(each), classes)] if classes else []

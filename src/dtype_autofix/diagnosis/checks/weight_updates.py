@@ -18,7 +18,7 @@ from dtype_autofix.diagnosis.checks.nonfinite import Trail
 from dtype_autofix.diagnosis.plain_tensors import is_plain
 from dtype_autofix.diagnosis.state import SharedState
 from dtype_autofix.intercept.calls import Call, Plan
-from dtype_autofix.recording.findings import NotANumber
+from dtype_autofix.recording.findings import NotANumberInUpdate
 
 _WITH_THE_RANGE_OF_FLOAT32 = (torch.float32, torch.bfloat16, torch.float64)
 
@@ -57,8 +57,8 @@ class WeightUpdateCheck:
         values, cause = reads.read([*norms_before, *_norms_of(weights)]), None
         for weight, gradient, before, after in zip(weights, gradients, values, values[len(weights) :]):
             if math.isnan(after) and not math.isnan(before) and not gradient.isnan().any():
-                operator, location = f"{call.function.__name__}'s update", self._state.locator.here()
-                cause = cause or Cause(self._pending, NotANumber(location, operator, dtype_name(weight.dtype), True))
+                facts = self._state.locator.here(), call.function.__name__, dtype_name(weight.dtype)
+                cause = cause or Cause(self._pending, NotANumberInUpdate(*facts, bool(gradient.isinf().any())))
                 cause.report()
                 self._state.notes.notes_for(weight).tag = Trail(cause)
 

@@ -16,6 +16,7 @@ from dtype_autofix.diagnosis.shadows.store import ShadowStore
 from dtype_autofix.diagnosis.shadows.table import DriftTables, Measurement
 from dtype_autofix.diagnosis.state import SharedState
 from dtype_autofix.recording.findings import Gap, Output
+from dtype_autofix.recording.locations import absolute
 from dtype_autofix.source import layers, stack
 
 
@@ -26,7 +27,7 @@ class Outputs:
         self._state, self._store, self._tables, self._on_error = state, shadows, tables, on_error
 
     def at_a_read(self, through: str, value: Any) -> None:
-        self._add(Output(through, stack.users_site()), (tensor for _, tensor in named_tensors_in(value)))
+        self._add(Output(through, absolute(stack.users_site())), (tensor for _, tensor in named_tensors_in(value)))
 
     def at_the_end_of_a_layer(self, layer: Any, returned: Any) -> None:
         """Only the outermost counts. The stack tells which that is, also after a forward that ended in an exception."""
@@ -38,7 +39,7 @@ class Outputs:
         for field, tensor in named_tensors_in(returned):
             is_padded = is_plain(mask) and mask.dim() == 2 and tensor.dim() > 2 and tensor.shape[:2] == mask.shape
             kept = mask.to(tensor.device) != 0 if is_padded else None
-            self._add(Output("model", stack.users_site(), type(layer).__name__, field), [tensor], kept)
+            self._add(Output("model", absolute(stack.users_site()), type(layer).__name__, field), [tensor], kept)
 
     def at_backward(self, losses: Any) -> None:
         if not torch._C._current_autograd_node():  # A checkpoint calls backward too.
@@ -64,7 +65,7 @@ class Outputs:
     def add_gradients(self, through: str, gradients: Iterable[Tensor]) -> None:
         if measurement := self._measure(gradients):
             for each in self._tables:
-                each.add_gradients(Output(through, stack.users_site()), measurement)
+                each.add_gradients(Output(through, absolute(stack.users_site())), measurement)
 
     def _judge_gradients(self) -> None:
         for each in self._tables:
