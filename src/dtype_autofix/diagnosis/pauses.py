@@ -29,7 +29,7 @@ def pause_where_needed(session: Session, pause: Pause) -> None:
     # It prints the graph, and under a mode torch cannot print a constant that was a Python number.
     session.add(torch.jit._trace, "_check_trace", BEFORE, lambda call: Plan(cleanup=mode.leave()))
     if has_release("torch", "<2.5"):  # These cannot give another class to a tensor that has been through a mode.
-        session.add_to_builtins(torch, {"Tensor.as_subclass": ""}, BEFORE, lambda call: Plan(cleanup=mode.leave()))
+        session.add(torch.Tensor, "as_subclass", BEFORE, lambda call: Plan(cleanup=mode.leave()))
 
 
 def _pause_in_compiled_code(session: Session, pause: Pause, module: ModuleType) -> None:

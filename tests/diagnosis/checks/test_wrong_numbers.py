@@ -14,7 +14,7 @@ HALF, BF16 = torch.float16, torch.bfloat16
 
 
 def large():
-    return torch.full((4,), 300.0).half()
+    return torch.full((4,), 300.0).half()  # dtype_origin before 2.1
 
 
 def in_a_thread():
@@ -128,7 +128,7 @@ FAULTS += [positions, averages, resume, origins, weights_without_gradients]
 def test_each_finding_names_its_line(fault, reads_are_joined, monkeypatch):
     if reads_are_joined:  # The CPU stands in for a GPU.
         monkeypatch.setattr(reads, "is_on_the_host", lambda tensor: False)
-    assert found_in(diagnosed(fault)) == marked_in(fault, *([Rows] if fault is origins else []))
+    assert found_in(diagnosed(fault)) == marked_in(fault, *{origins: [Rows], overflows: [large]}.get(fault, []))
 
 
 def test_an_overflow_has_its_operator_and_its_size():

@@ -122,7 +122,7 @@ def odd_operators():
     torch._foreach_add_(parts, [x, out.t()])
     bits = x.clone()
     bits.view(torch.int16).bitwise_and_(0x7FFF)
-    recurrent = nn.LSTM(6, 4).to(Run.device, BF16)(x)[0] if torch.__version__ >= "2.3" else x
+    recurrent = nn.LSTM(6, 4).to(Run.device, BF16)(x)[0] if torch.__version__ >= "2.13" else x
     parts = [*parts, nn.LazyLinear(3).to(Run.device, BF16)(x)]
     spectrum = torch.fft.rfft(x.float())
     results = [*parts, bits, recurrent, x.to_sparse().to_dense(), spectrum * spectrum.conj(), torch.vmap(torch.sin)(x)]
