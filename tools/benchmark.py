@@ -80,7 +80,7 @@ def set_wrapped(is_wrapped):
 
     from dtype_autofix.intercept import targets
 
-    for target in (each for each in targets.by_wrapper.values() if each.is_permanent):
+    for target in targets.by_wrapper.values():
         for place in target.places:
             targets.put(place, target.wrapper if is_wrapped else target.original)
     for hooks, taken_off in zip((_global_optimizer_pre_hooks, _global_optimizer_post_hooks), HOOKS_TAKEN_OFF):

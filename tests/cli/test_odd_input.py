@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from dtype_autofix.cli import commands, report
+from dtype_autofix.cli import explain, report
 from helpers import ROOT
 
 pytestmark = pytest.mark.no_torch
@@ -91,7 +91,7 @@ def test_logs_past_the_limit_are_refused(shell):
 
 def test_endless_text_is_refused(shell):
     status, _, stderr = shell("explain < /dev/zero")
-    assert status == 2 and f"over {commands.MAX_PASTED_BYTES >> 20} MiB" in stderr
+    assert status == 2 and f"over {explain.MAX_PASTED_BYTES >> 20} MiB" in stderr
 
 
 @pytest.mark.parametrize(

@@ -19,7 +19,7 @@ def at_the_operator(cast: Cast, arguments: list[Argument], layer: Any) -> list[A
     alike = _of_its_dtype(cast, arguments)
     if "mask" in cast.name:  # A layer adds its masks up.
         return [each for each in alike if "mask" in each.name or each.value is cast.old]
-    is_an_input = cast.repair.layer_operand not in ("", "bias")
+    is_an_input = cast.repair.layer_operand and cast.name != "bias"
     if layer is not None and is_an_input:  # Its other inputs are refused next.
         return [each for each in alike if "mask" not in each.name]
     views = [each for each in alike if base_of(each.value) is base_of(cast.old)]

@@ -75,7 +75,7 @@ class Target(RuleSet):
         if not (self.rules or self.is_permanent):
             for undo in self._undo_steps:
                 undo()
-            _taken_out[self._key] = self
+            _taken_out[self._key] = by_wrapper.pop(self.wrapper)
 
     def choose_test(self) -> None:
         self.needs_precheck = self._is_wanted if self.watching_rules else None

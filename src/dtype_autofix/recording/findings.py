@@ -199,15 +199,13 @@ class PatchWarning(NamedTuple):
 
 
 class Gap(enum.Enum):
-    """The reasons for which a part of a program is not watched."""
+    """The reasons for which a part of a program is not watched, in the order in which the report gives them."""
 
     OLD_TORCH = enum.auto()
     COMPILED_CODE = enum.auto()
     CUDA_GRAPHS = enum.auto()
     SUBCLASS = enum.auto()
     OTHER_MODE = enum.auto()
-    EARLIER_THREAD = enum.auto()
-    EARLIER_PROCESS = enum.auto()
     SPAWNED_PROCESS = enum.auto()
     FAILED_CHECK = enum.auto()
     SHADOWS_FAILED = enum.auto()
@@ -215,6 +213,8 @@ class Gap(enum.Enum):
     OPERATOR_WITHOUT_SHADOW = enum.auto()
     WRITE_WITHOUT_OPERATOR = enum.auto()
     COLLECTIVE = enum.auto()
+    EARLIER_THREAD = enum.auto()
+    EARLIER_PROCESS = enum.auto()
 
 
 class Unwatched(NamedTuple):

@@ -100,7 +100,8 @@ class Report:
         self.repairs = [
             RepairRow(patch, file, line, count) for (patch, (file, line)), count in records.counts().items()
         ]
-        self._gaps = [sentences.for_gap(each) for each in dict.fromkeys(records.of_type(Unwatched))]
+        gaps = sorted(set(records.of_type(Unwatched)), key=lambda each: (each.gap.value, each.name))
+        self._gaps = list(map(sentences.for_gap, gaps))
         self.unwatched = [f"diagnose could not watch {gap}." for gap in self._gaps]
         if not self._was_watched:
             self.unwatched.append(f"Nothing was watched, because {sentences.NO_PROCESS_WAS_WATCHED}")

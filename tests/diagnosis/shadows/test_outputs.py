@@ -90,6 +90,6 @@ def test_what_has_no_shadow_is_named_and_runs_as_it_would():
         layers(x)
     assert (runs, nodes, [row.what for row in report.drifts]) == ([1], [4], ["the output of Sequential"])
     assert gaps_in(report) == [
-        "diagnose could not watch the precision of mine::twice.",
         "diagnose could not watch code under torch.compile or torch.export.",
+        "diagnose could not watch the precision of mine::twice.",
     ]
