@@ -224,7 +224,7 @@ def watchers(size, precision, device, rounds):
 
 
 def memory_under(name):
-    """The Python heap must not grow with a toy's steps. The peak is that of four bfloat16 steps of the 135M model."""
+    """The Python heap must not grow with a toy's steps. The peak is that of two bfloat16 steps of the 135M model."""
     from inputs import workloads
 
     step, heaps = workloads.train(workloads.llama("toy")), []
@@ -237,7 +237,7 @@ def memory_under(name):
             heaps.append(tracemalloc.get_traced_memory()[0] / 2**20)
         tracemalloc.stop()
         step = workloads.train(workloads.llama("135m").bfloat16(), is_mixed=False, tokens=128)
-        for _ in range(4):
+        for _ in range(2):
             step()
     peak = int(re.search(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[1]) / 2**20
     print(

@@ -6,6 +6,7 @@ weights, inputs and seed, is beyond a threshold too, in its first forward or its
 
 import argparse
 import itertools
+import math
 import statistics
 import sys
 import warnings
@@ -89,7 +90,14 @@ def results_of(name, precision, device):
 def rerun_drifts(name, precision, device):
     half, exact = results_of(name, precision, device), results_of(name, "float32", device)
     alike = [key for key in half if key in exact and half[key].shape == exact[key].shape]
-    return {key: ((half[key] - exact[key]).norm() / exact[key].norm()).item() for key in alike}
+    return {key: drift_between(half[key], exact[key]) for key in alike}
+
+
+def drift_between(half, exact):
+    """inf where only the half-precision result is not finite. NaN where nothing can be measured, as for zeros."""
+    if exact.isfinite().all() and not half.isfinite().all():
+        return math.inf
+    return ((half - exact).norm() / exact.norm()).item()
 
 
 def check(only, device):
@@ -113,12 +121,12 @@ def check(only, device):
             worst[kind] = max(worst[kind], row.drift)
         for kind, share in worst.items():
             drifts[precision, kind].append(share)
-        for key in {"logits", "last_hidden_state"} & {key for key, share in rerun.items() if share > 0}:
+        for key in {"logits", "last_hidden_state"} & {key for key, share in rerun.items() if 0 < share < math.inf}:
             rows = sorted((row for row in report.drifts if f"the {key} " in row.what), key=lambda row: row.line)
             ratios += [row.drift / rerun[key] for row in rows[:1]]
         found = [each for each in report.findings if not each.kind.startswith(("torch_", "dtype_origin"))]
         found += [each for each in report.unwatched if "failed" in each]
-        is_true = any(not share <= drift.limit(key == "gradients") for key, share in rerun.items())
+        is_true = any(share > drift.limit(key == "gradients") for key, share in rerun.items())
         verdict = "clean runs" if not found else "runs with a true finding" if is_true else "false alarms"
         tally[verdict] += 1
         if found or name in PRETRAINED:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -13,7 +14,7 @@ from dtype_autofix.diagnosis.notes import address_of
 from dtype_autofix.diagnosis.operators import OperatorCall
 from dtype_autofix.diagnosis.plain_tensors import is_whole
 from dtype_autofix.diagnosis.reads import Reader
-from dtype_autofix.diagnosis.shadows import drift, fused_attention, history, store
+from dtype_autofix.diagnosis.shadows import drift, fused_attention, history
 from dtype_autofix.diagnosis.shadows.history import History
 from dtype_autofix.diagnosis.shadows.store import WIDER, Shadow, ShadowStore, as_real, can_have_a_shadow
 from dtype_autofix.diagnosis.shadows.table import DriftTables
@@ -66,7 +67,7 @@ class ShadowedCall:
 
     def before_op(self) -> None:
         """Keep what an in-place operator is about to overwrite."""
-        self._earlier = [(each, shadow, store.fingerprint_of(each)) for each, shadow in self._shadowed.values()]
+        self._earlier = [(each, shadow, shadow.sample_of_storage(each)) for each, shadow in self._shadowed.values()]
         if self.written:
             self._earlier = [(each, shadow, fingerprint.clone()) for each, shadow, fingerprint in self._earlier]
             if self._can_be_followed() and self._needs_shadows(self.targets()):
@@ -85,18 +86,17 @@ class ShadowedCall:
             return self._give_up(results)
         made = [(position, each, self._shadowed[id(each)][1]) for position, each in enumerate(targets)]
         made += self._store_results(returned, wide_results)
-        wanted = [fingerprint for _, _, fingerprint in self._earlier]
-        for _, tensor, shadow in made:
-            wanted += _samples_of(tensor, shadow)
+        samples = [_samples_of(tensor, shadow) for _, tensor, shadow in made]
 
-        values = yield wanted
+        values = yield [*(fingerprint for _, _, fingerprint in self._earlier), *itertools.chain(*samples)]
         stale = [tensor for (tensor, shadow, _), now in zip(self._earlier, values) if shadow.is_stale(now)]
         if stale:
             return (yield from self._follow_without(stale, [tensor for _, tensor, _ in made], returned))
         rows, remaining = self.rows(), iter(values[len(self._earlier) :])
-        for position, tensor, shadow in made:
-            real, wide, sources = next(remaining), next(remaining), rows[position % len(rows)]
-            shadow.note_a_write(real if shadow.is_laid_out_as(tensor) else next(remaining))
+        for (position, tensor, shadow), own in zip(made, samples):
+            real, wide, *fingerprint = itertools.islice(remaining, len(own))
+            shadow.note_a_write(fingerprint[0] if fingerprint else real)
+            sources = rows[position % len(rows)]
             self._measure(tensor, shadow, sources, real, wide)
             if shadow.history and self._is_only_rounding(returned, position, shadow, sources):
                 shadow.history.is_zero = True
@@ -218,5 +218,5 @@ class ShadowedCall:
 def _samples_of(tensor: Tensor, shadow: Shadow) -> list[Tensor]:
     """A sample of a tensor, the same of its shadow, and the fingerprint of its storage unless that is the first."""
     if shadow.is_laid_out_as(tensor):
-        return [sample_of(tensor), sample_of(shadow.values)]
-    return [sample_of(as_real(tensor)), sample_of(as_real(shadow.view_for(tensor))), store.fingerprint_of(tensor)]
+        return [shadow.sample_of_storage(tensor), shadow.sample_of_storage(shadow.values)]
+    return [sample_of(as_real(tensor)), sample_of(as_real(shadow.view_for(tensor))), shadow.sample_of_storage(tensor)]

@@ -89,7 +89,7 @@ class Outputs:
         real, wide = (store.as_real(each if kept is None else each[kept]) for each in (tensor, shadow.view_for(tensor)))
         if not real.numel():
             return
-        fingerprint, *sums = yield [store.fingerprint_of(tensor), *drift.sums_of(real, wide)]
+        fingerprint, *sums = yield [shadow.sample_of_storage(tensor), *drift.sums_of(real, wide)]
         if shadow.is_stale(fingerprint):
             self._tables.cannot_watch(Gap.WRITE_WITHOUT_OPERATOR)
             self._store.drop(tensor)

@@ -30,17 +30,17 @@ class Shadow:
     def __init__(self, values: Tensor, dtype: torch.dtype) -> None:
         """`values` covers the whole storage, whose real dtype is `dtype`."""
         self.values, self.dtype = values, dtype
-        self.storage_bytes = values.numel() * _SIZES[dtype]
+        count = values.numel()
+        self._layout, self._storage_bytes = (dtype, values.shape, values.stride()), count * _SIZES[dtype]
+        self._sampled = (len(chosen := positions(count)),), (chosen.step,), 0
 
     def is_laid_out_as(self, tensor: Tensor) -> bool:
-        """Whether `values` is itself the shadow of a contiguous tensor, as it is for most results."""
-        values = self.values
-        return (
-            values.shape == tensor.shape
-            and tensor.is_contiguous()
-            and values.is_contiguous()
-            and tensor.dtype is self.dtype
-        )
+        """Whether `values` is itself the tensor's shadow, as it is for most results."""
+        return (tensor.dtype, tensor.shape, tensor.stride()) == self._layout
+
+    def sample_of_storage(self, tensor: Tensor) -> Tensor:
+        """A view of a sample of the whole storage, given any view of that storage, or `values`."""
+        return as_real(tensor).as_strided(*self._sampled)
 
     def view_for(self, tensor: Tensor) -> Tensor:
         if self.is_laid_out_as(tensor):
@@ -51,9 +51,11 @@ class Shadow:
 
     def fits(self, tensor: Tensor) -> bool:
         """False after the storage has been resized, or for a view of it as another dtype."""
-        if tensor.untyped_storage().nbytes() != self.storage_bytes or not can_have_a_shadow(tensor):
+        if tensor.untyped_storage().nbytes() != self._storage_bytes:
             return False
-        return tensor.dtype is self.dtype or as_real(tensor).dtype is self.dtype
+        if tensor.dtype is self.dtype:
+            return tensor.numel() > 0 and not tensor.is_neg()
+        return can_have_a_shadow(tensor) and as_real(tensor).dtype is self.dtype
 
     def note_a_write(self, fingerprint: list[float]) -> None:
         self._fingerprint = _as_bytes(fingerprint)
@@ -103,7 +105,7 @@ class ShadowStore:
                 self.drop(tensor)
             else:
                 shadow.view_for(tensor).copy_(tensor)
-                shadow.note_a_write(fingerprint_of(tensor).tolist())
+                shadow.note_a_write(shadow.sample_of_storage(tensor).tolist())
 
     def drop(self, tensor: Tensor) -> None:
         if notes := self._notes.notes_for(tensor):
@@ -133,16 +135,5 @@ def as_real(tensor: Tensor) -> Tensor:
     return torch.view_as_real(tensor) if tensor.is_complex() else tensor
 
 
-def fingerprint_of(tensor: Tensor) -> Tensor:
-    """Sample the tensor's whole storage. The result is a view of that."""
-    real = as_real(tensor)
-    chosen = positions(_length_of_storage(real))
-    return real.as_strided((len(chosen),), (chosen.step,), 0)
-
-
 def _storage_of(real: Tensor) -> Tensor:
-    return real.as_strided((_length_of_storage(real),), (1,), 0)
-
-
-def _length_of_storage(real: Tensor) -> int:
-    return real.untyped_storage().nbytes() // real.element_size()
+    return real.as_strided((real.untyped_storage().nbytes() // real.element_size(),), (1,), 0)
