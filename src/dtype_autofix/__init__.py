@@ -49,10 +49,11 @@ def install() -> None:
         _hand_to_engine(None)
 
 
-def diagnose(*, precision: bool = False) -> "DiagnoseBlock":
+def diagnose(*, precision: bool = False, max_drift: "float | None" = None) -> "DiagnoseBlock":
     """Watch the operators of a `with` block, which is given a `Report` of where its numbers went wrong.
 
-    With `precision`, also measure how far the half-precision results are from float32.
+    With `precision`, also measure how far the half-precision results are from float32. `max_drift` is the share above
+    which that is a finding, 0.12 by default. It implies `precision`.
     """
     from dtype_autofix.core.gates import has_release
 
@@ -60,7 +61,7 @@ def diagnose(*, precision: bool = False) -> "DiagnoseBlock":
         raise RuntimeError("dtype_autofix.diagnose needs torch 2.0 or later.")
     from dtype_autofix.blocks import DiagnoseBlock
 
-    return DiagnoseBlock(precision)
+    return DiagnoseBlock(precision, max_drift)
 
 
 def status() -> "Status":

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 import multiprocessing
+import numbers
 import sys
 from multiprocessing import spawn
 from types import TracebackType
@@ -12,7 +14,7 @@ from types import TracebackType
 import torch  # noqa: F401 (under the command, importing it opens the session that a block then shares)
 
 import dtype_autofix
-from dtype_autofix.core import events
+from dtype_autofix.core import events, settings
 from dtype_autofix.diagnosis import collector
 from dtype_autofix.intercept.calls import BEFORE
 from dtype_autofix.intercept.hooks import Hooks
@@ -26,12 +28,16 @@ from dtype_autofix.reports.report import Report
 class DiagnoseBlock:
     """A context manager that gives a `Report`, and fills it in as the block ends."""
 
-    def __init__(self, has_precision: bool) -> None:
-        self._has_precision = has_precision
+    def __init__(self, has_precision: bool, max_drift: float | None) -> None:
+        if max_drift is None:
+            max_drift = settings.DEFAULT_MAX_DRIFT if has_precision else None
+        elif isinstance(max_drift, bool) or not isinstance(max_drift, numbers.Real) or not 0 < max_drift < math.inf:
+            raise ValueError(f"max_drift has to be a share above 0, such as 0.05 for 5%, and not {max_drift!r}.")
+        self._max_drift = max_drift
         self._open: list[tuple[contextlib.ExitStack, collector.Recording]] = []
 
     def __enter__(self) -> Report:
-        report = Report(self._has_precision)
+        report = Report(has_precision=self._max_drift is not None)
         with contextlib.ExitStack() as steps:
             folder = steps.enter_context(RecordFolder.temporary())
             steps.callback(lambda: report.complete(folder.read()))
@@ -42,7 +48,7 @@ class DiagnoseBlock:
             hooks.add(spawn, "get_preparation_data", BEFORE, lambda _: folder.append(Unwatched(Gap.SPAWNED_PROCESS)))
             if multiprocessing.active_children():
                 folder.append(Unwatched(Gap.EARLIER_PROCESS))
-            recording = collector.start_recording(folder, sink, self._has_precision)
+            recording = collector.start_recording(folder, sink, self._max_drift)
             steps.callback(recording.stop)
             self._open.append((steps.pop_all(), recording))
         return report

@@ -74,7 +74,7 @@ def _open_session(request: SessionRequest) -> None:
         from dtype_autofix.reports import live
 
         sink = functools.partial(live.print_log_and_store, folder.append)
-        collector.start_recording(folder, sink, has_precision=request.kind == "precision")
+        collector.start_recording(folder, sink, request.max_drift)
 
 
 def status(is_installed: bool) -> Status:

@@ -8,10 +8,10 @@ import sys
 from types import FrameType, TracebackType
 from typing import Any
 
-from dtype_autofix.source import expressions, stack
+from dtype_autofix.source import expressions, ownership, stack
 from dtype_autofix.source.statements import Statement
 
-_DIAGNOSE_FOLDER = os.path.join(stack.PACKAGE_FOLDER, "diagnose")
+_DIAGNOSE_FOLDER = os.path.join(ownership.PACKAGE_FOLDER, "diagnosis")
 _COMPILERS = ("torch._dynamo.", "torch._inductor.", "torch._functorch._aot_autograd.", "torch.export")
 _COMPILED = (
     "it was raised under torch.compile or torch.export, where only layers, losses, attention and products are sure to "
@@ -44,7 +44,7 @@ def _steps(error: BaseException) -> list[TracebackType]:
 
 def _of_a_wrapper(steps: list[TracebackType]) -> dict[str, Any]:
     for step in reversed(steps):
-        if not step.tb_frame.f_code.co_filename.startswith(stack.PACKAGE_FOLDER):
+        if not step.tb_frame.f_code.co_filename.startswith(ownership.PACKAGE_FOLDER):
             break
         if {"target", "args", "kwargs"} <= (values := step.tb_frame.f_locals).keys():
             names = max((rule.names for rule in values["target"].rules), key=len, default=())

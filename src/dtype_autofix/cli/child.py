@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import shlex
+import shutil
 import subprocess
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -33,7 +34,9 @@ def run(command: list[str], kind: str, variables: Mapping[str, str] = {}, stdout
     with RecordFolder.temporary() as folder:
         environment = {**os.environ, **variables, settings.SESSION_VARIABLE: f"{kind}:{folder.path}"}
         try:
-            child = subprocess.Popen(command, env=environment, stdout=stdout, close_fds=False)
+            # Windows would look beside the base Python first, and find that before the environment's.
+            program = shutil.which(command[0]) or command[0]
+            child = subprocess.Popen([program, *command[1:]], env=environment, stdout=stdout, close_fds=False)
         except OSError as error:
             raise UsageError(_why_not(command, error)) from None
         with signals.forwarded_to(child) as received:

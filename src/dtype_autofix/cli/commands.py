@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import importlib
 import io
+import math
 import os
 import sys
 from collections.abc import Sequence
@@ -39,6 +41,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     return status
 
 
+def _share_in(percent: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 < (share := float(percent.strip().removesuffix("%")) / 100) < math.inf:
+            return share
+    raise argparse.ArgumentTypeError(f"it has to be a percentage above 0, such as 5 or 0.5%, and not {percent!r}")
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="dtype-autofix", description="Repairs dtype faults in torch programs.")
     parser.add_argument(
@@ -65,6 +74,9 @@ def _parser() -> argparse.ArgumentParser:
     )
     watch = command("diagnose", "diagnose", "run a command, and find where a number goes wrong", has_table=False)
     watch.add_argument("--precision", action="store_true", help="also measure how far the numbers are from float32")
+    watch.add_argument(
+        "--max-drift", type=_share_in, metavar="PERCENT", help="the drift that is a finding (12); implies --precision"
+    )
     watch.add_argument("--output", metavar="FILE.json", help="also write the report to this file")
     watch.add_argument("command", nargs=argparse.REMAINDER, metavar="-- COMMAND", help="such as: -- python train.py")
     fix = command("fix", "fix", "run a command, and write its repairs into the source as a diff", has_table=False)

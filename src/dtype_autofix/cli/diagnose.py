@@ -9,14 +9,19 @@ from pathlib import Path
 
 from dtype_autofix.cli import child
 from dtype_autofix.cli.errors import UsageError
+from dtype_autofix.core import settings
 from dtype_autofix.output import text
+from dtype_autofix.recording.findings import Gap, Unwatched
 from dtype_autofix.reports import live, report
 
 
 def run(args: argparse.Namespace) -> int:
     command, path = child.command_in(args.command, "diagnose"), args.output is not None and _writable(args.output)
-    status, _, records = child.run(command, "precision" if args.precision else "diagnose")
-    result = report.Report(args.precision)
+    max_drift = args.max_drift or (settings.DEFAULT_MAX_DRIFT if args.precision else None)
+    status, _, records = child.run(command, f"diagnose={max_drift}" if max_drift else "diagnose")
+    if status < 0:
+        records.of_type(Unwatched).append(Unwatched(Gap.KILLED))
+    result = report.Report(has_precision=bool(max_drift))
     result.complete(records, live.identity_of_stderr())
     for line in result.summary():
         text.say(line)

@@ -17,3 +17,8 @@ def dtype_on(device_type: str) -> torch.dtype | None:
     if device_type == "cpu":
         return torch.get_autocast_cpu_dtype() if torch.is_autocast_cpu_enabled() else None
     return torch.get_autocast_gpu_dtype() if torch.is_autocast_enabled() else None
+
+
+def is_on() -> bool:
+    """Whether it is on for any device."""
+    return torch._C._is_any_autocast_enabled()

@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 MODES = ("on", "off", "all", "strict")
 SESSION_VARIABLE = "DTYPE_AUTOFIX_SESSION"
-"""`diagnose` and `fix` set this for their command, as KIND:FOLDER."""
+"""`diagnose` and `fix` set this for their command, as KIND:FOLDER. For shadows, KIND is diagnose=MAX_DRIFT."""
+DEFAULT_MAX_DRIFT = 0.12
 _OFF = ("off", "0", "false", "no")  # The import hook has copies of these two, since it may not import this.
 
 
@@ -16,9 +17,11 @@ class SessionRequest(NamedTuple):
     """The session that a command has asked this process to open."""
 
     kind: str
-    """It is "diagnose", "precision" or "fix"."""
+    """It is "diagnose" or "fix"."""
     folder: str
     """Where the process leaves its records."""
+    max_drift: float | None = None
+    """It is set if the values are to have shadows."""
 
 
 class Settings(NamedTuple):
@@ -51,7 +54,8 @@ def read(patch_ids: Collection[str], environ: Mapping[str, str] = os.environ) ->
     # Absolute, because the job may change directory before its first repair.
     log_folder = os.path.abspath(os.path.expanduser(folder)) if folder else None
     kind, _, records = environ.get(SESSION_VARIABLE, "").partition(":")
-    session = SessionRequest(kind, records) if records else None
+    kind, _, max_drift = kind.partition("=")
+    session = SessionRequest(kind, records, float(max_drift) if max_drift else None) if records else None
     return Settings(mode, disabled, enabled, log_folder, session, tuple(mistakes))
 
 

@@ -4,16 +4,20 @@ from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
 
+from dtype_autofix.context import autocast
 from dtype_autofix.core import events
+from dtype_autofix.core.tensors import tensors_in
 from dtype_autofix.diagnosis import mode, pauses
 from dtype_autofix.diagnosis.checks.runner import CheckRunner
+from dtype_autofix.diagnosis.notes import UNWRITTEN
 from dtype_autofix.diagnosis.operators import Operator, OperatorCall, operator_for
-from dtype_autofix.diagnosis.state import SharedState, detection_of
+from dtype_autofix.diagnosis.plain_tensors import is_plain
+from dtype_autofix.diagnosis.state import SharedState, is_a_device_error
 from dtype_autofix.intercept.calls import AFTER, Call
 from dtype_autofix.numerics import casting
 from dtype_autofix.recording.findings import Gap, PatchWarning, RepairSite, Unwatched
@@ -31,25 +35,28 @@ def is_open() -> bool:
     return mode.MODE.receiver is not None
 
 
-def start_recording(folder: RecordFolder, sink: Sink, has_precision: bool) -> Recording:
-    """Start recording on this thread. If a session is open already, the recording shares it."""
+def start_recording(folder: RecordFolder, sink: Sink, max_drift: float | None) -> Recording:
+    """Start recording on this thread. If a session is open already, the recording shares it.
+
+    With a `max_drift`, the values get shadows.
+    """
     with _lock:
         collector = mode.MODE.receiver or Collector(folder)
         assert isinstance(collector, Collector)
-        return Recording(collector, Recorder(sink), has_precision)
+        return Recording(collector, Recorder(sink), max_drift)
 
 
 class Recording:
     """The part of a session that goes into one report: a whole process under the command, or one block."""
 
-    def __init__(self, collector: Collector, recorder: Recorder, has_precision: bool) -> None:
+    def __init__(self, collector: Collector, recorder: Recorder, max_drift: float | None) -> None:
         self._collector, self.recorder = collector, recorder
-        collector.add(self, has_precision)
+        collector.add(self, max_drift)
         self.thread, self.leave_the_mode = threading.get_ident(), mode.enter()
 
     def explain(self, error: BaseException) -> None:
         """Record where the odd dtype came from, if the error is about one. An outer recording may never meet it."""
-        self._collector.explain(error, [self.recorder])
+        self._collector.explain(error, self.recorder)
 
     def stop(self) -> None:
         """Write what is still undecided. The last recording to stop closes the session."""
@@ -65,6 +72,7 @@ class Collector:
         self._audit: PrecisionAudit | None = None
         self._recordings: list[Recording] = []
         self._earlier_threads = set(threading.enumerate())
+        self._may_capture, self._has_compiled = torch.backends.cuda.is_built(), False
         mode.MODE.receiver = self
         session.on_close(setattr, mode.MODE, "receiver", None)
         session.on_close(self._state.notes.clear)
@@ -79,7 +87,7 @@ class Collector:
         session.on_close(self._stop_recordings)
         session.close_at_exit()
 
-    def add(self, recording: Recording, has_precision: bool) -> None:
+    def add(self, recording: Recording, max_drift: float | None) -> None:
         recorder = recording.recorder
         self._recordings.append(recording)
         self._state.recorders += (recorder,)
@@ -88,11 +96,11 @@ class Collector:
             recorder.write(Unwatched(Gap.EARLIER_THREAD, ", ".join(sorted(each.name for each in running))))
         if other := mode.foreign_mode():
             recorder.write(Unwatched(Gap.OTHER_MODE, type(other).__name__))
-        if has_precision:
+        if max_drift is not None:
             from dtype_autofix.diagnosis.shadows.audit import PrecisionAudit
 
             self._audit = self._audit or PrecisionAudit(self._state)
-            self._audit.add(recorder)
+            self._audit.add(recorder, max_drift)
 
     def remove(self, recording: Recording) -> None:
         if recording not in self._recordings:
@@ -122,6 +130,8 @@ class Collector:
 
     def run_and_check(self, operator: Operator, args: Any, kwargs: Any) -> Any:
         """Run one operator of the program."""
+        if (self._may_capture or self._has_compiled) and self._must_keep_out():
+            return operator.run(*args, **kwargs)
         audit, checks = self._audit if self._audit and self._audit.is_running else None, self._checks
         end_turn = audit and audit.take_a_turn()
         try:
@@ -137,24 +147,44 @@ class Collector:
             if end_turn:
                 end_turn()
 
+    def _must_keep_out(self) -> bool:
+        if self._may_capture and pauses.is_capturing():
+            self._state.has_missed_operators = True
+            self._state.write(Unwatched(Gap.CUDA_GRAPHS))
+            return True
+        return self._has_compiled and pauses.is_in_a_compiled_backward()
+
     def _run(self, operator: Operator, args: Any, kwargs: Any) -> Any:
         try:
-            return operator.kernel(*args, **kwargs)
+            return operator.run(*args, **kwargs)
         except Exception as error:
             self._checks.origins.remember_refusal(error, OperatorCall(operator, args, kwargs))
             raise
 
     def before_an_unchecked_operator(self, function: Any, args: Any) -> None:
+        if "c10d" in getattr(function, "namespace", ""):
+            self._state.safely(self._note_as_written, args)
         if self._audit:
             self._audit.before_an_unchecked_operator(function, args)
 
-    def skip_a_subclass(self, kind: type) -> None:
-        self._state.write(Unwatched(Gap.SUBCLASS, kind.__name__))
+    def _note_as_written(self, args: Any) -> None:
+        for notes in map(self._state.notes.notes_for, filter(is_plain, tensors_in(args))):
+            if notes and notes.tag is UNWRITTEN:
+                notes.tag = None
 
-    def explain(self, error: BaseException, recorders: Sequence[Recorder] = ()) -> None:
+    def run_on_a_subclass(self, kind: type, operator: Operator, args: Any, kwargs: Any) -> Any:
+        """What a subclass does is not seen. A plain result, as from a quantized weight, is checked for inf and NaN."""
+        self._state.write(Unwatched(Gap.SUBCLASS, kind.__name__))
+        result = operator.run(*args, **kwargs)
+        if type(result) is torch.Tensor and not (operator.is_a_view or operator.written or self._must_keep_out()):
+            self._state.safely(self._checks.after_a_subclass, OperatorCall(operator, args, kwargs), result)
+        return result
+
+    def explain(self, error: BaseException, recorder: Recorder | None = None) -> None:
+        if is_a_device_error(error):
+            self._state.report(Unwatched(Gap.DEVICE_ERROR), recorder=recorder)
         for symptom in self._state.safely(self._checks.origins_of, error) or ():
-            for recorder in recorders or self._state.recorders:
-                recorder.write(detection_of(symptom), symptom.key)
+            self._state.report(symptom, recorder=recorder)
 
     def _record_fault(self, fault: events.Fault) -> None:
         fault = fault._replace(site=absolute(fault.site))
@@ -168,14 +198,15 @@ class Collector:
         for recorder in self._state.recorders:
             recorder.forget_counts()
 
-    def _pause(self) -> Callable[[], Any]:
-        self._state.write(Unwatched(Gap.COMPILED_CODE))
+    def _pause(self, gap: Gap) -> Callable[[], Any]:
+        self._state.write(Unwatched(gap))
+        self._has_compiled = self._state.has_missed_operators = True
         resumes = [mode.leave(), *([self._audit.pause()] if self._audit else [])]
         return lambda: [resume() for resume in resumes]
 
     def _check_python_numbers(self, constructor: Call) -> None:
         """Python's numbers are rounded before any operator runs, so that is checked as if it were a cast."""
-        if not isinstance(constructor.get("data"), (int, float, list, tuple, range)):
+        if not isinstance(constructor.get("data"), (int, float, list, tuple, range)) or self._must_keep_out():
             return
         resume, cast = mode.leave(), operator_for(torch.ops.aten._to_copy.default)
         assert cast
@@ -183,6 +214,7 @@ class Collector:
             result = constructor.result.detach()
             exact = constructor.replace(dtype=torch.float64, device="cpu").run().detach()
             call = OperatorCall(cast, (exact.to(result.device, torch.float32),), {"dtype": result.dtype})
+            call.is_under_autocast = autocast.is_on()
             readers = self._audit.run(call, lambda *_: result)[1] if self._audit and self._audit.is_running else []
             self._checks.after_op(call, None, result, readers)
         except Exception as error:  # A rule may pass on a lack of memory, and a check may not.

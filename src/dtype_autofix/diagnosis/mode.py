@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import threading
 from collections.abc import Callable
 from typing import Any, Protocol
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode
 
-from dtype_autofix.context import dynamo
+from dtype_autofix.context import autocast, dynamo
 from dtype_autofix.core.tensors import tensors_in
 from dtype_autofix.diagnosis.operators import Operator, operator_for
 from dtype_autofix.diagnosis.plain_tensors import PLAIN_TYPES
@@ -23,7 +24,16 @@ class Receiver(Protocol):
 
     def before_an_unchecked_operator(self, function: Any, args: Any) -> None: ...
 
-    def skip_a_subclass(self, kind: type) -> None: ...
+    def run_on_a_subclass(self, kind: type, operator: Operator, args: Any, kwargs: Any) -> Any: ...
+
+
+class _Composite(threading.local):
+    """What is known of the composite operator whose parts are running."""
+
+    is_under_autocast = False
+
+
+_whole = _Composite()
 
 
 class OperatorMode(TorchDispatchMode):
@@ -48,14 +58,13 @@ class OperatorMode(TorchDispatchMode):
             return function.overloadpacket(*args, **kwargs)
         # Any mode that is left is one of torch's own tracers, which would record the checks.
         if receiver is None or _depth():
-            return function(*args, **kwargs)
+            return (operator.run if operator else function)(*args, **kwargs)
         if operator is None:
             receiver.before_an_unchecked_operator(function, args)
             return function(*args, **kwargs)
         for kind in types:
             if kind not in PLAIN_TYPES:
-                receiver.skip_a_subclass(kind)
-                return function(*args, **kwargs)
+                return receiver.run_on_a_subclass(kind, operator, args, kwargs)
         if operator.is_composite and _are_dense(args):
             return self._run_in_parts(operator, args, kwargs)
         return (
@@ -66,12 +75,15 @@ class OperatorMode(TorchDispatchMode):
         """Split a composite operator, as autograd does. Inference mode would leave it whole."""
         # Autocast is off inside a mode. The parts need it again, unless it has already dealt with the whole.
         is_cast = operator.autocast_devices and _device_type_of(args) in operator.autocast_devices
+        was_under_autocast = _whole.is_under_autocast
+        _whole.is_under_autocast = was_under_autocast or bool(is_cast and is_under_autocast())
         with contextlib.nullcontext() if is_cast else torch.overrides.enable_reentrant_dispatch():
             torch._C._push_on_torch_dispatch_stack(self)
             try:
                 return operator.function._op_dk(_COMPOSITE, *args, **kwargs)
             finally:
                 _pop_mode()
+                _whole.is_under_autocast = was_under_autocast
 
 
 MODE = OperatorMode()
@@ -90,6 +102,12 @@ def _are_dense(args: Any) -> bool:
 
 def _device_type_of(args: Any) -> str | None:
     return next((tensor.device.type for tensor in tensors_in(args)), None)
+
+
+def is_under_autocast() -> bool:
+    """Whether the program had autocast on as it called the running operator. It can only be asked inside the mode."""
+    with torch.overrides.enable_reentrant_dispatch():
+        return _whole.is_under_autocast or autocast.is_on()
 
 
 def is_on() -> bool:

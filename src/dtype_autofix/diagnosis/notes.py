@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import enum
+import re
 import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -16,6 +18,11 @@ from dtype_autofix.recording.records import Location
 UNWRITTEN = object()
 """The tag of memory that nothing has been written to."""
 _FEWEST_BETWEEN_SWEEPS = 64
+_ROUNDING = frozenset(
+    each
+    for each in vars(torch).values()
+    if type(each) is torch.dtype and re.search(r"float(4|8|16)|complex32", str(each))
+)
 
 address_of = getattr(torch._C, "_storage_address", lambda tensor: tensor.untyped_storage()._cdata)
 
@@ -28,6 +35,16 @@ class Origin(NamedTuple):
     operator: str
     earlier: Any = None
     """The origin of the tensor that was cast to make this one."""
+
+
+class Doubt(enum.IntEnum):
+    """Why a run in float32 might have other values than a tensor's shadow. A result takes its operands' highest."""
+
+    NONE = 0
+    TAKEN_OVER = 1
+    """The shadows have taken over a choice or a value that the program had made from rounded ones."""
+    ARRIVED_ROUNDED = 2
+    """A tensor was in half precision already as it was first seen, such as one from a checkpoint."""
 
 
 class Notes:
@@ -44,6 +61,8 @@ class Notes:
     """The addresses of the nearest few half-precision tensors of its shape that it was computed from."""
     mask_added_at: Location | None = None
     shadow: Any = None
+    doubt: Doubt | None = None
+    """It is None until the shadows have met the tensor."""
     is_a_weight = False
 
 
@@ -53,6 +72,8 @@ class NoteTable:
     def __init__(self) -> None:
         self._by_address: dict[int, Notes] = {}
         self._next_sweep, self._sweeping = _FEWEST_BETWEEN_SWEEPS, threading.Lock()
+        self.half_dtype: torch.dtype | None = None
+        """That of the latest tensor with under 32 bits to a float, if the program has had one."""
 
     def notes_for(self, tensor: Tensor) -> Any:
         """The tensor's notes, which may be new. None for a tensor whose values cannot be read."""
@@ -67,6 +88,8 @@ class NoteTable:
                 return None
             if type(tensor) not in PLAIN_TYPES and tracers.is_symbolic(tensor):
                 return None
+            if tensor.dtype in _ROUNDING:
+                self.half_dtype = tensor.dtype
             notes = Notes()
             notes.address = address = tensor.untyped_storage()._weak_ref()
             self._by_address[address] = notes

@@ -25,6 +25,7 @@ MOVING = frozenset(_MOVING.split())
 _KERNELS = ("CPU", "CUDA", "MPS", "XPU", "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
 _VIEWS_THAT_MAKE_A_DTYPE = ("aten::lift_fresh", "aten::view.dtype")
 _WRITTEN_UNDECLARED = ("running_mean", "running_var")
+_COUNTS_WRITES = torch._C.DispatchKey.ADInplaceOrView
 _ARGUMENTS_OF_A_RERUN = {"half_to_float": False, "non_blocking": False}
 
 
@@ -42,6 +43,8 @@ class Operator:
         self.function = function
         self.kernel = function._op if type(function) is torch._ops.OpOverload else function
         """It does what `function` does, with one call of Python less."""
+        self.run = self._run_and_count_writes if any(writes) and not has_kernel("ADInplaceOrView") else self.kernel
+        """For the program's own calls, which autograd has to hear of."""
         self.name: str = name.removeprefix("_foreach").strip("_")
         """Without `_foreach_` and the underscores, so that all the forms of an operator share it."""
         self.parameters: tuple[str, ...] = tuple(each.name for each in schema.arguments)
@@ -60,6 +63,18 @@ class Operator:
         self.makes_unwritten_memory = "empty" in self.name
         self.autocast_devices = tuple(device for device in ("cpu", "cuda") if has_kernel(f"Autocast{device.upper()}"))
         """Those on which autocast has a rule for it."""
+
+    def _run_and_count_writes(self, *args: Any, **kwargs: Any) -> Any:
+        """`_foreach_` and custom operators leave it to those inside them to raise the version of what they write.
+
+        A mode turns that off, and autograd would then not notice that a saved tensor has been spoilt.
+        """
+        was_excluded = torch._C._dispatch_tls_is_dispatch_key_excluded(_COUNTS_WRITES)
+        torch._C._dispatch_tls_set_dispatch_key_excluded(_COUNTS_WRITES, False)
+        try:
+            return self.kernel(*args, **kwargs)
+        finally:
+            torch._C._dispatch_tls_set_dispatch_key_excluded(_COUNTS_WRITES, was_excluded)
 
 
 _by_id: dict[int, tuple[Operator | None, Any]] = {}
@@ -97,6 +112,10 @@ class OperatorCall:
     """A copy of what an in-place operator has overwritten, where a check may have to run the operator again."""
     sum_before: Tensor | None = None
     sample_before: Tensor | None = None
+    has_a_subclass = False
+    """Then `inputs` lacks those operands."""
+    is_under_autocast: bool | None = None
+    """It is only set for a call that has not come through the mode."""
 
     def __init__(self, operator: Operator, args: Any, kwargs: Any, listed: tuple[bool, ...] = ()) -> None:
         """`listed` tells which arguments have been taken out of a list."""
@@ -114,6 +133,10 @@ class OperatorCall:
 
     def tensors_called(self, names: Sequence[str]) -> list[Tensor]:
         return list(tensors_in(list(map(self.by_name().get, names)))) if names else []
+
+    def unread_input(self) -> Tensor | None:
+        """With beta=0, products such as `baddbmm` ignore their first operand, which is often unwritten memory."""
+        return self.inputs[0] if self.kwargs.get("beta") == 0 and self.operator.is_atens and self.inputs else None
 
     def rows(self) -> list[OperatorCall]:
         """Split a call of an operator for lists into one for each position in them."""
@@ -139,9 +162,9 @@ class OperatorCall:
 
     def can_run_again(self) -> bool:
         """Whether a second run would go unnoticed. An operator from outside torch may have effects of its own."""
-        if "attention" in self.operator.name and self.operator.is_atens:
-            return not self.by_name().get("dropout_p")
-        return self.operator.is_atens and not self.operator.is_random
+        if self.has_a_subclass or not self.operator.is_atens:
+            return False
+        return not self.by_name().get("dropout_p") if "attention" in self.operator.name else not self.operator.is_random
 
     def with_operands(self, replace: Callable[[Tensor], Tensor], dtypes: Mapping[Any, Any]) -> OperatorCall:
         """The same call with each tensor replaced, and each `dtype` argument looked up in `dtypes`."""
@@ -173,7 +196,8 @@ class OperatorCall:
 
 
 def as_list(result: Any) -> Sequence[Any]:
-    return result if isinstance(result, (list, tuple)) else [result]
+    """An operator's results, in a flat list. The backward of cuDNN's RNN returns a list among them."""
+    return [each for part in result for each in as_list(part)] if isinstance(result, (list, tuple)) else [result]
 
 
 def _replaced(name: str, value: Any, replace: Callable[[Tensor], Tensor], dtypes: Mapping[Any, Any]) -> Any:

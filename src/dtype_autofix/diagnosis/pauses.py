@@ -1,4 +1,4 @@
-"""Takes the dispatch mode off where torch compiles. Under a mode, that code would run eagerly, with other bits."""
+"""Takes the dispatch mode off where it would change the program. Compiled code, for one, would run eagerly."""
 
 from __future__ import annotations
 
@@ -14,22 +14,69 @@ from torch.utils.weak import WeakIdKeyDictionary
 from dtype_autofix.context import dynamo
 from dtype_autofix.core.gates import has_release
 from dtype_autofix.diagnosis import mode
+from dtype_autofix.diagnosis.plain_tensors import is_plain
 from dtype_autofix.intercept.calls import AFTER, BEFORE, Call, Plan
+from dtype_autofix.recording.findings import Gap
 from dtype_autofix.recording.session import Session
 
 Pause = Callable[[], Callable[[], Any]]
 """It stops the watching, and returns a function that resumes it."""
 
 
-def pause_where_needed(session: Session, pause: Pause) -> None:
+def pause_where_needed(session: Session, pause_for: Callable[[Gap], Callable[[], Any]]) -> None:
+    pause = functools.partial(pause_for, Gap.COMPILED_CODE)
     session.when_imported("torch._dynamo", functools.partial(_pause_in_compiled_code, session, pause))
     session.when_imported(
         "torch.export", lambda module: session.add(module, "export", BEFORE, lambda call: Plan(cleanup=pause()))
     )
+    for module in torch.cuda, torch.cuda.graphs:  # Its warm-up runs backward on unwritten memory.
+        session.add(module, "make_graphed_callables", BEFORE, lambda call: Plan(cleanup=pause_for(Gap.CUDA_GRAPHS)))
     # It prints the graph, and under a mode torch cannot print a constant that was a Python number.
     session.add(torch.jit._trace, "_check_trace", BEFORE, lambda call: Plan(cleanup=mode.leave()))
-    if has_release("torch", "<2.5"):  # These cannot give another class to a tensor that has been through a mode.
+    # These cannot give another class to a tensor that has been through a mode.
+    session.replace(torch.Tensor, "__new__", staticmethod(_paused_for_a_subclass(torch.Tensor.__new__)))
+    if has_release("torch", "<2.5"):
+        session.replace(torch.Tensor, "_make_subclass", _paused_for_a_subclass(torch.Tensor._make_subclass))
         session.add(torch.Tensor, "as_subclass", BEFORE, lambda call: Plan(cleanup=mode.leave()))
+    parameters = "log_probs targets input_lengths target_lengths"
+    session.add_to_builtins(torch, {"ctc_loss": parameters}, BEFORE, _list_the_lengths, lambda *_, **__: mode.is_on())
+
+
+def is_capturing() -> bool:
+    """Whether a CUDA graph is being captured, which a read would spoil."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
+def is_in_a_compiled_backward() -> bool:
+    """No hook of dynamo's runs there. A check would allocate in the memory pool of the model's CUDA graph."""
+    return type(torch._C._current_autograd_node()).__name__ == "CompiledFunctionBackward"
+
+
+def _paused_for_a_subclass(construct: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(construct)
+    @dynamo.skip_frames_of
+    def construct_outside_the_mode(cls: type, *args: Any, **kwargs: Any) -> Any:
+        if cls is torch.Tensor:
+            return construct(cls, *args, **kwargs)
+        resume = dynamo.call_without_dynamo(mode.leave)
+        try:
+            return construct(cls, *args, **kwargs)
+        finally:
+            dynamo.call_without_dynamo(resume)
+
+    return construct_outside_the_mode
+
+
+def _list_the_lengths(call: Call) -> Plan | None:
+    """torch turns lengths on the CPU into lists. Under a mode it leaves that out, and then refuses their device."""
+    lengths = {name: call.get(name) for name in call.names[2:]}
+    if not all(map(is_plain, lengths.values())) or {each.device for each in lengths.values()} == {
+        call.get("log_probs").device
+    }:
+        return None
+    if any(each.is_floating_point() for each in lengths.values()):  # torch refuses those.
+        return None
+    return Plan(call=call.replace({name: each.flatten().tolist() for name, each in lengths.items()}))
 
 
 def _pause_in_compiled_code(session: Session, pause: Pause, module: ModuleType) -> None:

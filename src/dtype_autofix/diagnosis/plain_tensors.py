@@ -29,6 +29,11 @@ def is_whole(tensor: Tensor) -> bool:
     return tensor.numel() * tensor.element_size() == tensor.untyped_storage().nbytes()
 
 
+def storage_of(tensor: Tensor) -> Tensor:
+    """A flat view of all of a tensor's storage."""
+    return tensor.as_strided((tensor.untyped_storage().nbytes() // tensor.element_size(),), (1,), 0)
+
+
 def named_tensors_in(
     value: Any, most_items: int | None = None, name: str = "", depth: int = 0
 ) -> Iterator[tuple[str, Tensor]]:

@@ -23,21 +23,11 @@ _to_python = Tensor.__base__.tolist
 
 
 def run_together(readers: list[Reader], on_error: Callable[[Exception], None]) -> None:
-    """Run each reader up to its `yield`, read what they all ask for, and let them go on."""
-    reader, answer = readers[0] if len(readers) == 1 else _joined(readers, on_error), None
-    try:
-        while True:
-            answer = read(reader.send(answer))  # type: ignore[arg-type]
-    except StopIteration:
-        pass
-    except Exception as error:
-        on_error(error)
-
-
-def _joined(readers: list[Reader], on_error: Callable[[Exception], None]) -> Reader:
-    """One reader that asks for all that these do. If one of them fails, the others go on."""
+    """Run each reader up to its `yield`, read what they all ask for, and go on. One that fails stops no other."""
+    if len(readers) == 1:
+        return _finish(readers[0], None, on_error)
     answered: list[tuple[Reader, Any]] = [(reader, None) for reader in readers]
-    while True:
+    while answered:
         asked = []
         for reader, answer in answered:
             try:
@@ -46,10 +36,26 @@ def _joined(readers: list[Reader], on_error: Callable[[Exception], None]) -> Rea
                 pass
             except Exception as error:
                 on_error(error)
-        if not asked:
-            return
-        values = iter((yield [tensor for _, tensors in asked for tensor in tensors]))
+        try:
+            values = iter(read([tensor for _, tensors in asked for tensor in tensors]))
+        except Exception:
+            for reader, tensors in asked:
+                _finish(reader, tensors, on_error)
+            break
         answered = [(reader, list(itertools.islice(values, len(tensors)))) for reader, tensors in asked]
+    return None
+
+
+def _finish(reader: Reader, asked: list[Tensor] | None, on_error: Callable[[Exception], None]) -> None:
+    """Run one reader to its end, from its start or from what it has asked for."""
+    try:
+        asked = next(reader) if asked is None else asked
+        while True:
+            asked = reader.send(read(asked))
+    except StopIteration:
+        pass
+    except Exception as error:
+        on_error(error)
 
 
 def read(tensors: list[Tensor]) -> list[Any]:

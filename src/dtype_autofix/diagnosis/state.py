@@ -2,35 +2,36 @@
 
 from __future__ import annotations
 
-import array
 import time
 from collections.abc import Callable, Hashable
 from types import FrameType
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 from dtype_autofix.core import callsites
+from dtype_autofix.diagnosis.forward_locations import ForwardLocations
 from dtype_autofix.diagnosis.notes import NoteTable, Origin
 from dtype_autofix.diagnosis.operators import OperatorCall
 from dtype_autofix.diagnosis.plain_tensors import is_plain
 from dtype_autofix.intercept.guard import warn_of_failure
-from dtype_autofix.recording.findings import Detection, Gap, Symptom, Unwatched
+from dtype_autofix.recording.findings import Detection, Gap, Symptom, Unwatched, with_models_named
 from dtype_autofix.recording.locations import Locator
-from dtype_autofix.recording.records import Location
+from dtype_autofix.recording.records import Location, SharedPaths
 from dtype_autofix.recording.session import Session
 from dtype_autofix.recording.sinks import Recorder, RecordFolder
-from dtype_autofix.source import stack
-
-_MOST_NODES = 2**17
-_next_node_number = getattr(torch._C._autograd, "_get_sequence_nr", None)
-_running_node = torch._C._current_autograd_node
+from dtype_autofix.source import ownership, stack
 
 
-def is_in_backward() -> bool:
-    """Whether a gradient is being computed. A checkpoint's forward runs inside backward too, but with gradients on."""
-    return _running_node() is not None and not torch.is_grad_enabled()
+class Shadows(Protocol):
+    """What the checks need of the shadows, which only `--precision` imports."""
+
+    have_let_values_out: bool
+
+    def shadow_for(self, tensor: Tensor) -> Any: ...
+
+    def give_up(self, tensor: Tensor) -> None: ...
 
 
 def is_collating(location: Location) -> bool:
@@ -38,31 +39,47 @@ def is_collating(location: Location) -> bool:
     return location.library is not None and location.library.file.endswith("collate.py")
 
 
-def _is_part_of_torch(frame: FrameType) -> bool:
-    module = stack.module_name(frame)
-    return module.partition(".")[0] == "torch" and not module.endswith(".collate")
+def _is_no_library(frame: FrameType) -> bool:
+    """Nobody looks for a fault in torch's own frames, or in Python's."""
+    module, file = stack.module_name(frame), frame.f_code.co_filename
+    if module.partition(".")[0] == "torch":
+        return not module.endswith(".collate")
+    return file.startswith("<") or ownership.is_of_the_standard_library(file)
 
 
-def detection_of(symptom: Symptom, when: float | None = None) -> Detection:
-    return Detection(symptom, when or time.time(), callsites.rank())
+def is_a_device_error(error: BaseException) -> bool:
+    """After one of these, such as a failed assertion on a GPU, nothing more can be read from the device."""
+    return isinstance(error, RuntimeError) and str(error).startswith(("CUDA error", "HIP error"))
 
 
 class SharedState:
     def __init__(self, session: Session, folder: RecordFolder) -> None:
         self.session, self.folder = session, folder
-        self.notes, self.locator = NoteTable(), Locator(_is_part_of_torch)
+        self.notes, self.locator = NoteTable(), Locator(_is_no_library, self._note_shared_paths)
+        self.forward_locations = ForwardLocations(self.location_of)
         self.recorders: tuple[Recorder, ...] = ()
         """One for the command, and one for each open block."""
-        self.has_shadows = False
-        self._node_numbers = array.array("q", [-1]) * _MOST_NODES
-        self._forward_locations: list[Location | None] = [None] * _MOST_NODES
+        self.shadows: Shadows | None = None
+        self.has_missed_operators = False
+        """Whether some code, such as a compiled model, has run unwatched. It may have used half precision."""
+        self._shared_paths: frozenset[str] = frozenset()
 
-    def report(self, symptom: Symptom, when: float | None = None) -> None:
-        """Record a finding. `when` is the time of its cause, if it has had to wait for a consequence."""
-        detection = detection_of(symptom, when)
-        for recorder in self.recorders:
-            if detection.time >= recorder.start_time:
-                recorder.write(detection, symptom.key)
+    def report(self, found: Symptom | Unwatched, when: float | None = None, recorder: Recorder | None = None) -> None:
+        """Record a finding, for all recorders or one. `when` is the time of its cause, if it has had to wait."""
+        when = when or time.time()
+        for each in (recorder,) if recorder else self.recorders:
+            if when < each.start_time:
+                continue
+            if isinstance(found, Unwatched):
+                each.write(found)
+            else:
+                symptom = with_models_named(found, self._shared_paths)
+                each.write(Detection(symptom, when, callsites.rank()), symptom.key)
+
+    def _note_shared_paths(self, shared: SharedPaths) -> None:
+        """The report needs them too, for the findings that were made before the second model ran."""
+        self._shared_paths |= shared.paths
+        self.write(shared)
 
     def write(self, record: Any, key: Hashable = None) -> None:
         for recorder in self.recorders:
@@ -78,8 +95,10 @@ class SharedState:
             return None
 
     def check_failed(self, error: Exception) -> None:
+        if is_a_device_error(error):
+            return self.write(Unwatched(Gap.DEVICE_ERROR))
         warn_of_failure("diagnose", error)
-        self.write(Unwatched(Gap.FAILED_CHECK))
+        return self.write(Unwatched(Gap.FAILED_CHECK))
 
     def origin_of(self, tensor: Tensor) -> Origin | None:
         with torch._C.DisableTorchFunction():
@@ -91,15 +110,5 @@ class SharedState:
             call.location = self._forward_location() if call.is_backward else self.locator.here()
         return call.location
 
-    def remember_for_backward(self, call: OperatorCall) -> None:
-        """Keep the location of autograd's newest node, which it has made by the time that the mode sees an operator."""
-        number = _next_node_number() - 1 if _next_node_number else -1
-        if call.inputs and number >= 0 and self._node_numbers[slot := number % _MOST_NODES] != number:
-            self._node_numbers[slot], self._forward_locations[slot] = number, self.location_of(call)
-
     def _forward_location(self) -> Location:
-        number = _running_node()._sequence_nr() if _next_node_number else -2
-        slot = number % _MOST_NODES
-        known = self._forward_locations[slot] if self._node_numbers[slot] == number else None
-        site, layer, library, _ = known or self.locator.here()
-        return Location(site, layer, library, is_backward=True)
+        return (self.forward_locations.of_the_running_node() or self.locator.here())._replace(is_backward=True)

@@ -67,4 +67,4 @@ def _in_words(calls: list[FrameType], model: Any, layer: Any, path: str, cast: C
         path, code = path.removeprefix(f"{type(model).__name__}."), casts.filled_in(template, "args[0]", cast.dtype)
         return f"model.get_submodule({path!r}).register_forward_pre_hook(lambda _, args: {code})."
     code = casts.filled_in(template, own or cast.name, cast.dtype)
-    return f"write {code} where that tensor is made. `dtype-autofix diagnose` finds the line."
+    return f"write {code} where that tensor enters this call. `dtype-autofix diagnose` finds the line that made it."

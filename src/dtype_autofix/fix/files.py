@@ -19,9 +19,7 @@ from typing import NamedTuple
 from dtype_autofix.edits.edit import Edit
 from dtype_autofix.fix import splicing
 from dtype_autofix.fix.splicing import EditedSource
-
-_MARKS_OF_AN_ENVIRONMENT = ("pyvenv.cfg", "conda-meta")
-_LIBRARY_FOLDERS = ("site-packages", "dist-packages", "__pypackages__")
+from dtype_autofix.source import ownership
 
 
 class SkipReason(enum.Enum):
@@ -66,9 +64,7 @@ class SourceFiles:
     def _reason_to_skip(self, path: Path) -> SkipReason | None:
         if path.suffix != ".py" or not path.is_relative_to(self.folder):
             return SkipReason.OUTSIDE
-        folders = [each for each in path.parents if each.is_relative_to(self.folder) and each != self.folder]
-        is_in_an_environment = any((each / mark).exists() for each in folders for mark in _MARKS_OF_AN_ENVIRONMENT)
-        if is_in_an_environment or any(name in path.parts for name in _LIBRARY_FOLDERS):
+        if ownership.is_installed(path, self.folder):
             return SkipReason.INSTALLED
         status = path.stat()
         # root can write anything, so for root it counts that a file is marked read-only in a folder that is not.

@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import weakref
 from collections.abc import Callable
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
-from torch.utils.weak import WeakIdKeyDictionary
-
 from dtype_autofix.core.callsites import CallSite, site_at
-from dtype_autofix.recording.records import Location
+from dtype_autofix.recording.layer_names import LayerName, LayerNames
+from dtype_autofix.recording.records import Location, SharedPaths
 from dtype_autofix.source import layers, stack, statements
 
 _REPAIRING = ("dtype_autofix.patches", "dtype_autofix.numerics", "dtype_autofix.edits")
+_STOCK_CODE = ("torch.nn.modules.", "torch.optim.")
 _MOST_ENTRIES = 2**14
 
 
@@ -32,32 +33,46 @@ class _LayerCall(NamedTuple):
     """How a layer was last called. Confirming that is far quicker than walking the many frames above it."""
 
     layer: weakref.ref[Any]
-    path: str
+    name: LayerName
     frames_to_the_top: int
     frames_to_the_user: int
     users_code: CodeType
 
 
 class Locator:
-    def __init__(self, is_part_of_torch: Callable[[FrameType], bool]) -> None:
+    def __init__(
+        self,
+        is_part_of_torch: Callable[[FrameType], bool],
+        on_shared_paths: Callable[[SharedPaths], None] = lambda _: None,
+    ) -> None:
         """The frames that pass `is_part_of_torch` do not count as a library between the user's code and torch."""
         self._is_part_of_torch = is_part_of_torch
         self._roles: dict[int, _CodeRole] = {}
         self._locations: dict[tuple[Any, ...], Location] = {}
         self._layer_calls: dict[int, _LayerCall] = {}
-        self._paths_by_model = WeakIdKeyDictionary()
+        self._names = LayerNames(on_shared_paths)
 
     def callers(self) -> tuple[FrameType, FrameType | None]:
         """The user's frame, and the innermost frame of a library below it. Neither may be kept."""
         user, library, _ = self._walk(looks_for_a_layer=False)
-        return (user, library) if user else ((nearest := stack.users_frame()), library or nearest)
+        if user:
+            return user, library
+        nearest = stack.users_frame()
+        return nearest, library or (None if stack.is_users(nearest) else nearest)
 
-    def location_of(self, user: FrameType, library: FrameType | None, layer: str = "") -> Location:
+    def location_of(self, user: FrameType, library: FrameType | None, layer: LayerName = LayerName()) -> Location:  # noqa: B008
         key = id(user.f_code), user.f_lasti, library and (id(library.f_code), library.f_lasti), layer
         if (location := self._locations.get(key)) is None:
             if len(self._locations) > _MOST_ENTRIES:
                 self._locations.clear()
-            location = self._locations[key] = Location(_site_of(user), layer, library and _site_of(library))
+            below = itertools.takewhile(lambda frame: frame is not user, stack.frames())
+            location = self._locations[key] = Location(
+                _site_of(user),
+                layer.path,
+                library and _site_of(library),
+                layer_with_model=layer.with_model,
+                is_in_stock_code=any(stack.module_name(frame).startswith(_STOCK_CODE) for frame in below),
+            )
         return location
 
     def here(self) -> Location:
@@ -66,9 +81,10 @@ class Locator:
         if not depth or (layer := layers.layer_of(stack.frame_at(depth))) is None:
             return self.location_of(user, library) if user else self.location_of(*self.callers())
         known = self._layer_calls.get(id(layer))
-        if not (known and known.layer() is layer and _is_called_in_the_same_way(known, depth + 1)):
-            known = self._describe_the_call_of(layer, stack.frame_at(depth))
-        return self.location_of(user or stack.frame_at(depth + known.frames_to_the_user), library, known.path)
+        if known and known.layer() is layer and _is_called_in_the_same_way(known, depth + 1):
+            return self.location_of(user or stack.frame_at(depth + known.frames_to_the_user), library, known.name)
+        caller, name = self._describe_the_call_of(layer, stack.frame_at(depth))
+        return self.location_of(user or caller, library, name)
 
     def is_in_a_repair(self) -> bool:
         """Whether a patch has made the running call. It casts and sums on trial, and checks the outcome itself."""
@@ -108,23 +124,15 @@ class Locator:
                 break
         return user, library, layer_depth
 
-    def _describe_the_call_of(self, layer: Any, call: FrameType) -> _LayerCall:
+    def _describe_the_call_of(self, layer: Any, call: FrameType) -> tuple[FrameType, LayerName]:
+        """The user's frame above a layer's call, and the layer's name."""
         if len(self._layer_calls) > _MOST_ENTRIES:
             self._layer_calls.clear()
-        above, user = list(stack.frames(call)), stack.users_frame(call)
-        path = self._path_in(layers.layer_of(layers.calls(call)[-1]), layer)
-        known = _LayerCall(weakref.ref(layer), path, len(above) - 1, above.index(user), user.f_code)
-        self._layer_calls[id(layer)] = known
-        return known
-
-    def _path_in(self, model: Any, layer: Any) -> str:
-        paths = self._paths_by_model.get(model)
-        if paths is None or layer not in paths:  # Listing a model's layers again for each of them would be slow.
-            by_id = layers.paths_in(model)
-            paths = self._paths_by_model[model] = WeakIdKeyDictionary()
-            for each in model.modules():
-                paths[each] = by_id[id(each)]
-        return paths.get(layer, type(layer).__name__)
+        above, user, name = list(stack.frames(call)), stack.users_frame(call), self._names.name_of(layer, call)
+        if user in above:  # In backward it may be on another thread.
+            known = _LayerCall(weakref.ref(layer), name, len(above) - 1, above.index(user), user.f_code)
+            self._layer_calls[id(layer)] = known
+        return user, name
 
 
 def _is_called_in_the_same_way(known: _LayerCall, depth: int) -> bool:

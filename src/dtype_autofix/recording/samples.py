@@ -17,7 +17,19 @@ def sample_of(tensor: Tensor, size: int = SIZE) -> Tensor:
     chosen = positions(tensor.numel(), size)
     if tensor.is_contiguous():
         return tensor.as_strided((len(chosen),), (chosen.step,))
-    return tensor.take(torch.arange(0, chosen.stop, chosen.step, device=tensor.device))
+    offsets, extent = _offsets_in_storage(tensor.shape, tensor.stride(), chosen)  # MPS has no `take`.
+    return tensor.as_strided((extent,), (1,)).index_select(0, offsets.to(tensor.device, non_blocking=True))
+
+
+@functools.lru_cache(maxsize=512)
+def _offsets_in_storage(shape: tuple[int, ...], strides: tuple[int, ...], chosen: range) -> tuple[Tensor, int]:
+    """Where some positions of a tensor lie in its storage, and how many elements of that it spans."""
+    with torch.inference_mode(False):  # The result is kept, and may be used outside that mode.
+        rest = torch.arange(0, chosen.stop, chosen.step, device="cpu")
+        offsets = torch.zeros_like(rest)
+        for size, stride in zip(reversed(shape), reversed(strides)):
+            offsets, rest = offsets + rest % size * stride, rest // size
+    return offsets, 1 + sum((size - 1) * stride for size, stride in zip(shape, strides))
 
 
 @functools.lru_cache(maxsize=4096)

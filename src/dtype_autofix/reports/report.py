@@ -15,9 +15,9 @@ from dtype_autofix.core.callsites import CallSite
 from dtype_autofix.output import text
 from dtype_autofix.recording import findings
 from dtype_autofix.recording.findings import Detection, OutputDrift, PatchWarning, Symptom, Unwatched
-from dtype_autofix.recording.records import WatchStarted
+from dtype_autofix.recording.records import SharedPaths, WatchStarted
 from dtype_autofix.recording.sinks import Records
-from dtype_autofix.reports import sentences
+from dtype_autofix.reports import fixes_by_hand, sentences
 
 FORMAT_VERSION = 1
 _MOST_ROWS = 10
@@ -37,10 +37,20 @@ class Finding:
     rank: int | None
     message: str
     fix_by_hand: str
+    caused_by_dtype: bool | None = None
+    """None where that is not known."""
+    library_file: str | None = None
+    """With `library_line`, the innermost frame outside torch, if that is not the user's line."""
+    library_line: int | None = None
 
     @classmethod
     def of(cls, detection: Detection) -> Finding:
-        return cls._of_fault(as_fault(detection.symptom), detection.rank)
+        symptom = detection.symptom
+        file, line = symptom.location.library or (None, None)
+        finding = cls._of_fault(as_fault(symptom), detection.rank)
+        return dataclasses.replace(
+            finding, caused_by_dtype=symptom.caused_by_dtype, library_file=file, library_line=line
+        )
 
     @classmethod
     def _of_fault(cls, fault: events.Fault, rank: int | None) -> Finding:
@@ -64,7 +74,18 @@ class DriftRow:
     what: str
     file: str
     line: int
-    drift: float
+    drift: float | None
+    """That of the finite values. None if there are none."""
+    non_finite: float = 0.0
+    """The share of the values that are NaN or inf where float32 is finite."""
+    note: str = ""
+    """For a row over the threshold, why it has no finding of its own."""
+
+    def __str__(self) -> str:
+        drift = "-" if self.drift is None else f"{self.drift:,.{2 if self.drift < 0.001 else 1}%}"
+        remarks = [f"{100 * self.non_finite:.3g}% of the values are NaN or inf"] if self.non_finite else []
+        remarks += [self.note] if self.note else []
+        return f"{drift:>9}  {self.what} at {CallSite(self.file, self.line)}" + "".join(f"; {each}" for each in remarks)
 
 
 @dataclass(frozen=True)
@@ -80,7 +101,7 @@ class Report:
 
     def __init__(self, has_precision: bool = False) -> None:
         self.findings: list[Finding] = []
-        """In the order of their causes."""
+        """The most harmful first, and otherwise in the order of their causes."""
         self.drifts: list[DriftRow] = []
         """The worst first."""
         self.repairs: list[RepairRow] = []
@@ -94,9 +115,10 @@ class Report:
     def complete(self, records: Records, stderr: tuple[int, int] | None = None) -> None:
         """Fill the report in. The summary does not repeat the findings that have been printed to `stderr`."""
         self._is_complete, self._was_watched = True, bool(records.of_type(WatchStarted))
-        self.findings, self.drifts = _findings_in(records), _drifts_in(records)
-        detections = records.of_type(Detection)
-        self._printed = {Finding.of(each) for each in detections if stderr and each.printed_to == stderr}
+        by_key = _findings_in(records)
+        self.findings, self.drifts = list(by_key.values()), _drifts_in(records)
+        printed = {each.symptom.key for each in records.of_type(Detection) if stderr and each.printed_to == stderr}
+        self._printed = {finding for key, finding in by_key.items() if key in printed}
         self.repairs = [
             RepairRow(patch, file, line, count) for (patch, (file, line)), count in records.counts().items()
         ]
@@ -135,9 +157,10 @@ class Report:
             yield "drift from float32, worst first:"
         elif self._has_precision:
             yield "nothing was compared with float32, because no half-precision value was seen to reach an output."
-        for row in self.drifts[:_MOST_ROWS]:
-            yield f"{row.drift:9,.{2 if row.drift < 0.001 else 1}%}  {row.what} at {CallSite(row.file, row.line)}"
-        if rest := self.drifts[_MOST_ROWS:]:
+        # A row that needs an explanation is never cut.
+        shown = max([_MOST_ROWS, *(number for number, row in enumerate(self.drifts, 1) if row.note)])
+        yield from map(str, self.drifts[:shown])
+        if rest := self.drifts[shown:]:
             yield f"and {len(rest)} more with less drift."
 
     def _list_of_findings(self) -> Iterator[str]:
@@ -147,14 +170,16 @@ class Report:
         elif len(self.findings) == 1:
             yield f"diagnose has 1 finding{gaps}:"
         else:
-            yield f"diagnose has {len(self.findings)} findings, in the order of their causes{gaps}:"
+            yield f"diagnose has {len(self.findings)} findings, the most harmful first{gaps}:"
         for number, finding in enumerate(self.findings, 1):
             yield f"{number}. {finding.heading} (see above)" if finding in self._printed else f"{number}. {finding}"
 
 
 def as_fault(symptom: Symptom) -> events.Fault:
     """Word a symptom, in the form that the audit log takes."""
-    diagnostic = events.Diagnostic("finding", symptom.operator, symptom.dtype, *sentences.for_symptom(symptom))
+    message, sizes = sentences.for_symptom(symptom)
+    fix = fixes_by_hand.for_symptom(symptom)
+    diagnostic = events.Diagnostic("finding", symptom.operator, symptom.dtype, message, fix, sizes)
     return events.Fault(symptom.kind, symptom.location.site, diagnostic, symptom.location.layer)
 
 
@@ -164,27 +189,36 @@ def checked_path(path: str | os.PathLike[str]) -> Path:
     return checked
 
 
-def _findings_in(records: Records) -> list[Finding]:
+def _findings_in(records: Records) -> dict[Hashable, Finding]:
     """Ranks find the same things, and the first to find one stands for the others."""
-    detections = records.of_type(Detection)
-    losses = [each.symptom for each in detections if isinstance(each.symptom, findings.PrecisionLost)]
-    explained = {site for each in losses for site in (each.location.site, each.rounded_at.site, *each.also_rounded_at)}
-    timed: list[tuple[float, Hashable, Finding]] = [
-        (each.time, each.symptom.key, Finding.of(each))
+    shared = {path for each in records.of_type(SharedPaths) for path in each.paths}
+    detections = [
+        each._replace(symptom=findings.with_models_named(each.symptom, shared)) for each in records.of_type(Detection)
+    ]
+    blames = [each.symptom.blame for each in detections if isinstance(each.symptom, findings.PrecisionLost)]
+    explained = {place.line for each in blames for place in (each.location, each.rounded_at, *each.also_rounded_at)}
+    ranked: list[tuple[findings.Harm, float, Hashable, Finding]] = [
+        (each.symptom.harm, each.time, each.symptom.key, Finding.of(each))
         for each in detections
-        if not (isinstance(each.symptom, _ABOUT_ROUNDING) and each.symptom.location.site in explained)
+        if not (isinstance(each.symptom, _ABOUT_ROUNDING) and each.symptom.location.line in explained)
     ]
     # A patch's warning is about wrong numbers too, so the summary must not say that nothing was found.
-    timed += [(time, fault[:2], Finding._of_fault(fault, None)) for fault, time in records.of_type(PatchWarning)]
+    ranked += [
+        (findings.Harm.WARNED_OF_BY_A_PATCH, time, fault[:2], Finding._of_fault(fault, None))
+        for fault, time in records.of_type(PatchWarning)
+    ]
     firsts: dict[Hashable, Finding] = {}
-    for _, key, finding in sorted(timed, key=lambda each: each[0]):
+    for *_, key, finding in sorted(ranked, key=lambda each: each[:2]):
         firsts.setdefault(key, finding)
-    return list(firsts.values())
+    return firsts
 
 
 def _drifts_in(records: Records) -> list[DriftRow]:
     """Each place has the worst drift that any process has seen there."""
-    worst: dict[findings.Output, float] = {}
-    for output, drift in sorted(records.of_type(OutputDrift), key=lambda each: -each.drift):
-        worst.setdefault(output, drift)
-    return [DriftRow(sentences.for_output(output), *output.site, drift) for output, drift in worst.items()]
+    worst: dict[findings.Output, OutputDrift] = {}
+    for row in sorted(records.of_type(OutputDrift), key=lambda each: each.severity, reverse=True):
+        worst.setdefault(row.output, row)
+    return [
+        DriftRow(sentences.for_output(output), *output.site, row.drift, row.non_finite, sentences.for_excuse(row))
+        for output, row in worst.items()
+    ]

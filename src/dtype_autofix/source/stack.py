@@ -5,22 +5,17 @@ Both can keep the program's tensors alive, so no other module does either for it
 
 from __future__ import annotations
 
-import functools
 import inspect
-import os
+import itertools
 import sys
 from collections.abc import Callable, Iterator
 from types import CodeType, FrameType
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from dtype_autofix.core.callsites import CallSite, site_at
+from dtype_autofix.source import ownership
 
-PACKAGE_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_USER, _INSTALLED, _LIBRARY, _OURS = range(4)
-# Known by name as well as by place, since they also run from checkouts and --target folders.
-_LIBRARIES = frozenset(
-    ["accelerate", "adapters", "bitsandbytes", "deepspeed", "numpy", "peft", "torch", "torchao", "transformers"]
-)
+_CALLERS_OF_THE_ENGINE = ("torch.autograd", "torch.autograd.graph")
 _USE_THE_SNAPSHOT = frozenset(["locals", "vars", "exec", "eval", "f_locals"])
 _ABOVE_THE_ASKER = 2
 _MOST_LINES = 4096
@@ -50,38 +45,29 @@ def module_name(frame: Any) -> str:
 
 
 def is_users(frame: Any) -> bool:
-    return _distance(frame.f_code.co_filename, module_name(frame)) == _USER
+    return ownership.distance(frame.f_code.co_filename, module_name(frame)) == ownership.USER
 
 
 def is_ours(frame: Any) -> bool:
-    return _distance(frame.f_code.co_filename, module_name(frame)) == _OURS
-
-
-@functools.lru_cache(maxsize=4096)
-def _distance(file: str, module: str) -> int:
-    """How far code is from being the user's own."""
-    if module != "__main__":
-        if file.startswith(PACKAGE_FOLDER) or module.startswith("dtype_autofix."):
-            return _OURS
-        if file.startswith("<") or module.partition(".")[0] in _LIBRARIES:
-            return _LIBRARY
-    import sysconfig  # It is slow to import, and a healthy program never gets here.
-
-    if "." in module:  # A package may write modules of its own elsewhere, as PyG does in the temporary folder.
-        file = getattr(sys.modules.get(module.partition(".")[0]), "__file__", None) or file
-    if "site-packages" in file or "dist-packages" in file or os.path.dirname(file) == sysconfig.get_path("scripts"):
-        return _INSTALLED
-    return _LIBRARY if file.startswith(os.path.dirname(os.__file__) + os.sep) else _USER
+    return ownership.distance(frame.f_code.co_filename, module_name(frame)) == ownership.OURS
 
 
 def users_frame(start: FrameType | None = None) -> FrameType:
     """The nearest frame of the user's own code. Failing that, of an installed package, and then of a library."""
     nearest: dict[int, FrameType] = {}
-    for frame in frames(start):
-        if (distance := _distance(frame.f_code.co_filename, module_name(frame))) == _USER:
+    for frame in itertools.chain(frames(start), _frames_that_wait_for_backward()):
+        if (distance := ownership.distance(frame.f_code.co_filename, module_name(frame))) == ownership.USER:
             return frame
         nearest.setdefault(distance, frame)
     return nearest[min(nearest)]
+
+
+def _frames_that_wait_for_backward() -> Iterator[FrameType]:
+    """For a GPU, backward runs on a thread of torch's own, whose stack does not lead to the call."""
+    running_node = getattr(sys.modules.get("torch._C"), "_current_autograd_node", None)
+    if running_node and running_node() is not None:
+        waiting = (each for each in sys._current_frames().values() if module_name(each) in _CALLERS_OF_THE_ENGINE)
+        yield from _outwards_from(next(waiting, None))
 
 
 def users_site(start: FrameType | None = None) -> CallSite:
@@ -131,11 +117,12 @@ class Position(NamedTuple):
     @classmethod
     def of_this_call(cls) -> Position:
         user = users_frame()
-        return cls(list(frames(nearest_outside())).index(user), user.f_code, user.f_lasti)
+        below = itertools.takewhile(lambda frame: frame is not user, frames(nearest_outside()))
+        return cls(sum(1 for _ in below), user.f_code, user.f_lasti)
 
     def is_current(self) -> bool:
         own_frames, frame = 1, sys._getframe().f_back
-        while frame is not None and frame.f_code.co_filename.startswith(PACKAGE_FOLDER):
+        while frame is not None and frame.f_code.co_filename.startswith(ownership.PACKAGE_FOLDER):
             own_frames, frame = own_frames + 1, frame.f_back
         try:
             frame = sys._getframe(own_frames + self.depth)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from dtype_autofix.core.events import dtype_name
+from dtype_autofix.diagnosis import mode
 from dtype_autofix.diagnosis.notes import Notes
 from dtype_autofix.diagnosis.operators import Operator, OperatorCall
 from dtype_autofix.diagnosis.reads import Reader
@@ -52,4 +53,6 @@ class Check:
 
     def facts_of(self, call: OperatorCall, result: Result) -> tuple[Location, str, str]:
         """The location, operator and dtype with which every symptom begins."""
-        return self.state.location_of(call), call.operator.name, dtype_name(result.tensor.dtype)
+        is_under_autocast = mode.is_under_autocast() if call.is_under_autocast is None else call.is_under_autocast
+        location = self.state.location_of(call)._replace(is_under_autocast=is_under_autocast)
+        return location, call.operator.name, dtype_name(result.tensor.dtype)

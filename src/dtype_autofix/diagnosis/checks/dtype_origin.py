@@ -19,7 +19,10 @@ from dtype_autofix.diagnosis.operators import Operator, OperatorCall
 from dtype_autofix.diagnosis.state import SharedState
 from dtype_autofix.intercept import faults
 from dtype_autofix.intercept.calls import AFTER, Call
+from dtype_autofix.numerics import casting
 from dtype_autofix.recording.findings import FROM_A_BUFFER, FROM_OUT_OF_SIGHT, DtypeOrigin
+from dtype_autofix.recording.locations import absolute
+from dtype_autofix.recording.records import Location
 from dtype_autofix.source import stack
 
 _FROM_OUTSIDE_TORCH = ("lift_fresh", "set")
@@ -86,7 +89,11 @@ class DtypeOriginCheck(Check):
         named = [each for each in origins if re.search(_NAMES_IN_ERRORS.get(each.dtype, "."), str(error), re.I)]
         *_, (frame, _) = traceback.walk_tb(error.__traceback__)
         site = _users_site_in(error) or stack.users_site(frame)
-        return [_symptom(each, site, None, "") for each in {each.dtype: each for each in named or origins}.values()]
+        others = [dtype for dtype, name in _NAMES_IN_ERRORS.items() if re.search(name, str(error), re.I)]
+        return [
+            _symptom(each, Location(absolute(site)), others, None, "")
+            for each in {each.dtype: each for each in named or origins}.values()
+        ]
 
     def _report_for_repair(self, fault: events.Fault, operand: Tensor) -> None:
         repair = fault.event
@@ -94,15 +101,27 @@ class DtypeOriginCheck(Check):
         if origin := self.state.origin_of(operand):
             is_a_cast = origin.dtype is repair.found and isinstance(repair.used, torch.dtype)
             wanted = events.dtype_name(repair.used) if is_a_cast else ""
-            self.state.report(_symptom(origin, fault.site, fault.as_plain_data(), wanted))
+            call = self.state.locator.here()._replace(site=absolute(fault.site))
+            self.state.report(_symptom(origin, call, [repair.used] * is_a_cast, fault.as_plain_data(), wanted))
 
     def _origins_of_activations(self, tensors: list[Tensor]) -> list[Origin]:
         activations = (each for each in tensors if not isinstance(each, torch.nn.Parameter))
         return list(filter(None, map(self.state.origin_of, activations)))
 
 
-def _symptom(origin: Origin, needed_at: CallSite, repair: events.Fault | None, wanted: str) -> DtypeOrigin:
-    return DtypeOrigin(origin.location, origin.operator, events.dtype_name(origin.dtype), needed_at, repair, wanted)
+def _symptom(
+    origin: Origin, call: Location, others: list[Any], repair: events.Fault | None, wanted: str
+) -> DtypeOrigin:
+    """`others` are the dtypes that the call may need."""
+    is_too_wide = any(_would_round(origin.dtype, each) for each in others)
+    facts = call if is_too_wide else origin.location, origin.operator, events.dtype_name(origin.dtype)
+    return DtypeOrigin(*facts, origin.location, call.site, is_too_wide, repair, wanted)
+
+
+def _would_round(dtype: torch.dtype, other: torch.dtype) -> bool:
+    if dtype in casting.FLOATS and other in casting.FLOATS:
+        return casting.loses_precision(dtype, other)
+    return dtype in (torch.int32, torch.int64) and other in casting.HALVES
 
 
 def _users_site_in(error: BaseException) -> CallSite | None:

@@ -3,25 +3,25 @@
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.utils.data import get_worker_info
 
+from dtype_autofix.core.tensors import base_of
 from dtype_autofix.diagnosis import operators
-from dtype_autofix.diagnosis.checks import batch_origins, overflow
+from dtype_autofix.diagnosis.checks import batch_origins, evidence, overflow
 from dtype_autofix.diagnosis.checks.base import Check, Result
-from dtype_autofix.diagnosis.checks.causes import Cause, PendingCauses
+from dtype_autofix.diagnosis.checks.causes import Cause, PendingCauses, Trail
 from dtype_autofix.diagnosis.checks.scalers import LossScalers
 from dtype_autofix.diagnosis.notes import UNWRITTEN
 from dtype_autofix.diagnosis.operators import Operator, OperatorCall
-from dtype_autofix.diagnosis.plain_tensors import named_tensors_in
+from dtype_autofix.diagnosis.plain_tensors import is_whole, named_tensors_in, storage_of
 from dtype_autofix.diagnosis.reads import Reader
 from dtype_autofix.diagnosis.state import SharedState
 from dtype_autofix.intercept.calls import AFTER, Call
 from dtype_autofix.numerics import casting
-from dtype_autofix.recording.findings import NotANumber
+from dtype_autofix.recording.findings import Gap, InfFromRounding, NotANumber, Unwatched
 
 # These take no values from their operands, so an inf or a NaN in their results was asked for.
 _FACTORY_NAMES = """
@@ -35,13 +35,6 @@ _BOUNDED_NAMES = "sin cos tanh sigmoid round floor ceil sign amp_foreach_non_fin
 _IN_PLACE_WITH_A_DOMAIN = ("div", "addcdiv", "sqrt", "rsqrt", "log", "log2", "log1p", "pow", "acos", "asin", "atanh")
 _FACTORIES, _HARMLESS = frozenset(_FACTORY_NAMES.split()), operators.MOVING.union(_BOUNDED_NAMES.split())
 _MOST_STEPS_AS_ZEROS = 8
-
-
-class Trail(NamedTuple):
-    """The tag of a tensor that holds a cause's inf or NaN, or the zeros that it has left."""
-
-    cause: Cause
-    steps_as_zeros: int = 0
 
 
 class NonFiniteCheck(Check):
@@ -71,60 +64,137 @@ class NonFiniteCheck(Check):
 
     def after_op(self, call: OperatorCall, result: Result) -> Reader | None:
         output = result.tensor
-        trail = call.tag_of_type(Trail) if call.tags and call.operator.name not in _FACTORIES else None
+        takes_values = call.tags and (call.operator.name not in _FACTORIES or call.operator.is_in_place)
+        trail = Trail.into(call) if takes_values else None
         dtype, can_be_first = output.dtype, _can_be_first(call, output)
-        if not (trail or can_be_first) or dtype not in casting.FLOATS or not output.numel():
+        if not (trail or can_be_first) or dtype not in casting.FLOATS:
+            return None
+        if not output.numel():  # As from x[x.isfinite()].
+            if trail:
+                self._after_a_finite_result(call, result, trail)
             return None
         if trail or dtype is torch.float16:
             return self._look_for_inf_and_nan(call, result, trail, can_be_first)
-        # An inf in float32 or bfloat16 is no fault of the dtype, and is often meant.
         return None if len(call.inputs) == 1 and _cannot_make_nan(call) else self._look_for_nan(call, result)
 
     def _look_for_nan(self, call: OperatorCall, result: Result) -> Reader:
+        """An inf in float32 or bfloat16 is often meant, so it counts only where a shadow can show otherwise."""
         [total] = yield [result.tensor.sum()]
-        if total != total and math.isnan(_peak_of(result.tensor)):  # inf and -inf add up to NaN too.
-            self._find_the_cause(call, result, None, has_nan=True, can_be_first=True)
+        if total != total or (result.notes.shadow and math.isinf(total)):
+            peak = _peak_of(result.tensor)  # inf and -inf add up to NaN too.
+            if not math.isfinite(peak):
+                self._follow(call, result, None, math.isnan(peak), can_be_first=True)
 
     def _look_for_inf_and_nan(
         self, call: OperatorCall, result: Result, trail: Trail | None, can_be_first: bool
     ) -> Reader:
         lowest, highest = yield [result.tensor.amin(), result.tensor.amax()]
         if not math.isfinite(lowest) or not math.isfinite(highest):
-            self._find_the_cause(call, result, trail, math.isnan(highest), can_be_first)
+            self._follow(call, result, trail, math.isnan(highest), can_be_first)
         elif trail:
-            _follow_zeros(call, result, trail)
+            self._after_a_finite_result(call, result, trail)
 
     def after_a_read(self, call: OperatorCall, number: float) -> None:
         """What the program has read can no longer be discarded."""
-        if not math.isfinite(number) and (trail := call.tag_of_type(Trail)):
-            trail.cause.report()
+        if math.isfinite(number):
+            return
+        if trail := Trail.into(call):
+            trail.report()
+        elif UNWRITTEN in call.tags:
+            self.state.write(Unwatched(Gap.SOURCE_OF_A_NAN, str(self.state.location_of(call).site)))
 
     def _after_a_workers_batch(self, call: Call) -> None:
-        """Report a NaN that leaves a DataLoader's worker, which may be killed before its wait is over."""
+        """Report a NaN that leaves a DataLoader's worker, since the main process cannot follow it."""
         for _, tensor in named_tensors_in(call.result) if self._pending.waiting else ():
-            if type(trail := self.state.notes.notes_for(tensor).tag) is Trail and trail.cause in self._pending.waiting:
-                trail.cause.report()
+            trail = self.state.notes.notes_for(tensor).tag
+            if type(trail) is Trail and any(each.is_waiting for each in trail.causes):
+                trail.report()
 
-    def _find_the_cause(
+    def _follow(
         self, call: OperatorCall, result: Result, trail: Trail | None, has_nan: bool, can_be_first: bool
     ) -> None:
-        cause = trail.cause if trail else None
-        if can_be_first and (has_nan or result.tensor.dtype is torch.float16) and not _is_explained(call, trail):
-            cause = self._new_cause(call, result, is_a_new_nan=has_nan and cause is None) or cause
-        if cause:
-            result.notes.tag = Trail(cause)
-            cause.has_reached_a_result(has_nan, is_a_scalar=not result.tensor.dim())
+        """Tag a result that holds inf or NaN with its causes, old or new."""
+        causes = trail.causes if trail else ()
+        if can_be_first and not _explains(trail) and (cause := self._new_cause(call, result, trail, has_nan)):
+            for earlier in causes:
+                if isinstance(earlier.symptom, InfFromRounding):  # The new finding tells of that too.
+                    earlier.stop_waiting()
+            causes = (cause, *(each for each in causes if each.is_waiting))
+        if not causes:
+            return
+        result.notes.tag = Trail(causes)
+        for cause in causes:
+            is_harmful = has_nan or not result.tensor.dim() or isinstance(cause.symptom, InfFromRounding)
+            cause.has_reached(call, result.notes.address, is_harmful)
+            if cause.is_waiting and _has_reached_a_weight(call):
+                cause.report()
+        _tell_the_shadow(result, causes)
 
-    def _new_cause(self, call: OperatorCall, result: Result, is_a_new_nan: bool) -> Cause | None:
-        facts, has_inf = self.facts_of(call, result), math.inf in _peaks_of_inputs(call)
-        if self.state.locator.is_in_a_repair() or self._scalers.is_expected_overflow(has_inf, facts[0]):
+    def _new_cause(self, call: OperatorCall, result: Result, trail: Trail | None, has_nan: bool) -> Cause | None:
+        peaks, output = _peaks_of_inputs(call), result.tensor
+        has_come_in = any(map(math.isnan, peaks))
+        if (has_come_in and trail) or any(each != each for each in call.args if type(each) is float):
+            return None
+        if call.sum_before is not None and not math.isfinite(call.sum_before.item()):
+            return None
+        if math.inf in peaks and not has_nan and output.dtype is not torch.float16:  # Such as a mask.
+            return None
+        facts, is_finite = self.facts_of(call, result), all(map(math.isfinite, peaks))
+        if self.state.locator.is_in_a_repair() or self._scalers.is_expected_overflow(not is_finite, facts[0]):
             return Cause(self._pending, None)
-        wide = overflow.result_in_float32(call, result)
-        if wide is not None and (cause := overflow.cause_of(call, result.tensor, wide, facts, self._pending)):
-            return cause
-        # The in-place operators that are checked by their sum give NaN for the same operands in bfloat16 as in float32.
-        is_nan_in_float32 = wide is not None or result.tensor.dtype not in casting.HALVES or call.sum_before is not None
-        return Cause(self._pending, NotANumber(*facts, is_nan_in_float32)) if is_a_new_nan else None
+        if has_come_in or (not is_finite and _reads_what_a_kernel_wrote(call)):
+            return Cause(self._pending, Unwatched(Gap.SOURCE_OF_A_NAN, str(facts[0].site)))
+        if has_nan or output.dtype is torch.float16:
+            if (wide := overflow.result_in_float32(call, result)) is not None:
+                cause = overflow.cause_of(call, output, wide, facts, self._pending)
+            else:
+                cause = overflow.cause_without_a_rerun(call, output, facts, self._pending) if is_finite else None
+            if cause:
+                return cause
+        earlier = [each.symptom for each in trail.causes] if trail else []
+        if has_nan and all(isinstance(each, InfFromRounding) for each in earlier):
+            shown, half_dtype, blame = evidence.for_a_nan(self.state, call, result)
+            blame = earlier[0].blame if blame and earlier else blame
+            return Cause(self._pending, NotANumber(*facts, shown, half_dtype, blame))
+        if (
+            is_finite
+            and not trail
+            and (blame := evidence.blame_if_finite_in_float32(self.state, output, output.isinf()))
+        ):
+            return Cause(self._pending, InfFromRounding(*facts, blame))
+        return None
+
+    def _after_a_finite_result(self, call: OperatorCall, result: Result, trail: Trail) -> None:
+        """An epsilon that is 0, or a division by inf, leaves zeros from which a NaN may soon follow."""
+        output, is_a_part = result.tensor, call.operator.is_in_place and not is_whole(result.tensor)
+        if not trail.steps_as_zeros:
+            if is_a_part and result.notes.tag is not None and not storage_of(output).isfinite().all():
+                return
+            # A finite part of a tensor shares its tag, and says nothing of the rest.
+            if call.operator.is_in_place or not all(map(math.isfinite, _peaks_of_inputs(call))):
+                for cause in trail.causes:
+                    cause.has_vanished_in(call)
+            _tell_the_shadow(result, trail.causes)
+        if trail.steps_as_zeros < _MOST_STEPS_AS_ZEROS and (trail.steps_as_zeros or trail.is_settled):
+            causes = tuple(each for each in trail.causes if trail.steps_as_zeros or each.is_settled)
+            result.notes.tag = None if output.all() else Trail(causes, trail.steps_as_zeros + 1)
+
+
+def _tell_the_shadow(result: Result, causes: tuple[Cause, ...]) -> None:
+    """The drift that follows from a finding, or from a scaler's overflow, needs no finding of its own."""
+    if (shadow := result.notes.shadow) and shadow.history and not shadow.history.cause:
+        shadow.history.cause = next((each for each in causes if each.is_settled), None)
+
+
+def _has_reached_a_weight(call: OperatorCall) -> bool:
+    tagged = (tensor for tensor, notes in zip(call.inputs, call.notes) if type(notes.tag) is Trail)
+    return any(isinstance(base_of(each), torch.nn.Parameter) for each in tagged)
+
+
+def _reads_what_a_kernel_wrote(call: OperatorCall) -> bool:
+    """Triton and C++ extensions fill `torch.empty` through its address."""
+    unwritten = (tensor for tensor, tag in zip(call.inputs, call.tags) if tag is UNWRITTEN)
+    return any(not math.isfinite(_peak_of(each)) for each in unwritten if each is not call.unread_input())
 
 
 def _is_harmless(call: OperatorCall) -> bool:
@@ -147,9 +217,9 @@ def _cannot_make_nan(call: OperatorCall) -> bool:
 def _can_be_first(call: OperatorCall, output: Tensor) -> bool:
     """Whether the call could make an inf or a NaN from finite operands."""
     name = call.operator.name
-    if name in _FACTORIES or not call.inputs or (name in _HARMLESS and _is_harmless(call)):
+    if name in _FACTORIES or not (call.inputs or call.has_a_subclass) or (name in _HARMLESS and _is_harmless(call)):
         return name == "arange" and output.dtype is torch.float16
-    if name in operators.CASTS:
+    if name in operators.CASTS and call.inputs:
         is_narrowed = output.dtype is torch.float16 and call.inputs[-1].dtype is not torch.float16
         return is_narrowed and not (call.tags and call.tags[-1] is UNWRITTEN)
     return not call.operator.is_in_place or call.overwritten is not None or call.sum_before is not None
@@ -161,25 +231,20 @@ def _peak_of(tensor: Tensor) -> float:
 
 
 def _peaks_of_inputs(call: OperatorCall) -> list[float]:
-    inputs = call.inputs
-    if call.operator.is_in_place:
+    """Of those that go into the result. An attention mask only hides some of them."""
+    inputs, left_out = call.inputs, call.tensors_called(["attn_mask", "attn_bias"])
+    if call.unread_input() is not None:
+        inputs = inputs[1:]
+    elif call.operator.is_in_place:
         inputs = inputs[1:] if call.overwritten is None else [call.overwritten, *inputs[1:]]
-    return [_peak_of(each) for each in inputs if each.dtype in casting.FLOATS]
+    peaks = [
+        (_peak_of(each), any(each is mask for mask in left_out)) for each in inputs if each.dtype in casting.FLOATS
+    ]
+    return [peak for peak, is_a_mask in peaks if not (is_a_mask and peak == math.inf)]
 
 
-def _is_explained(call: OperatorCall, trail: Trail | None) -> bool:
-    """Whether the inf or NaN came in with the operands."""
-    if trail and trail.cause.is_settled and not trail.steps_as_zeros:
-        return True
-    if call.sum_before is not None and not math.isfinite(call.sum_before.item()):
-        return True
-    return any(map(math.isnan, [*_peaks_of_inputs(call), *(each for each in call.args if type(each) is float)]))
-
-
-def _follow_zeros(call: OperatorCall, result: Result, trail: Trail) -> None:
-    """An epsilon that is 0, or a division by inf, leaves zeros from which a NaN may follow a few operators later."""
-    # A finite part of a tensor shares its tag, and says nothing of the rest.
-    if not trail.steps_as_zeros and (call.operator.is_in_place or not all(map(math.isfinite, _peaks_of_inputs(call)))):
-        trail.cause.has_vanished_in(call.operator.name)
-    if trail.steps_as_zeros < _MOST_STEPS_AS_ZEROS and (trail.steps_as_zeros or trail.cause.is_settled):
-        result.notes.tag = None if result.tensor.all() else Trail(trail.cause, trail.steps_as_zeros + 1)
+def _explains(trail: Trail | None) -> bool:
+    """Whether the operands hold an inf or a NaN that is known, so that all that follows is put down to that."""
+    if trail is None or trail.steps_as_zeros:
+        return False
+    return any(each.is_settled or isinstance(each, overflow.GradientOverflow) for each in trail.causes)

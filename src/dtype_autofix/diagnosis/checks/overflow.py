@@ -10,7 +10,7 @@ from dtype_autofix.diagnosis.checks.base import Result
 from dtype_autofix.diagnosis.checks.causes import Cause, PendingCauses
 from dtype_autofix.diagnosis.operators import OperatorCall
 from dtype_autofix.numerics import casting
-from dtype_autofix.recording.findings import Overflow
+from dtype_autofix.recording.findings import Overflow, UnmeasuredOverflow
 from dtype_autofix.recording.records import Location
 
 FLOAT16_LIMIT = torch.finfo(torch.float16).max
@@ -44,19 +44,50 @@ def cause_of(
             return Cause(pending, symptom)
         if symptom.operator in ("pow", *_EXPONENTIALS) and not symptom.location.is_backward:
             return _PowerOverflow(pending, symptom)
+    return _reported_unless_in_backward(pending, symptom)
+
+
+def cause_without_a_rerun(
+    call: OperatorCall, output: Tensor, facts: tuple[Location, str, str], pending: PendingCauses
+) -> Cause | None:
+    """For finite operands. In float16, an inf from those is an overflow, also where it cannot be measured."""
+    if output.dtype is not torch.float16 or not output.isinf().any():
+        return None
+    return _reported_unless_in_backward(pending, UnmeasuredOverflow(*facts, FLOAT16_LIMIT, call.operator.is_atens))
+
+
+def _reported_unless_in_backward(pending: PendingCauses, symptom: Overflow | UnmeasuredOverflow) -> Cause:
+    if symptom.location.is_backward:
+        return GradientOverflow(pending, symptom)
     (cause := Cause(pending, symptom)).report()
     return cause
+
+
+class GradientOverflow(Cause):
+    """It is harmless if backward itself discards it, as that of ReLU does for a negative input."""
+
+    def has_reached(self, call: OperatorCall, address: int, is_harmful: bool) -> None:
+        super().has_reached(call, address, is_harmful=True)
+        if not call.is_backward:
+            self.report()
+
+    def has_vanished_in(self, call: OperatorCall) -> None:
+        name = call.operator.name
+        if call.is_backward and (name in operators.MOVING or name.endswith("backward")):
+            super().has_vanished_in(call)
+        else:
+            self.report()
 
 
 class _PowerOverflow(Cause):
     """A power or an exponential that has overflowed. That is harmless where inf gives the right result, as in tanh."""
 
-    def has_reached_a_result(self, is_nan: bool, is_a_scalar: bool) -> None:
+    def has_reached(self, call: OperatorCall, address: int, is_harmful: bool) -> None:
         self.wait()
 
-    def has_vanished_in(self, operator: str) -> None:
-        is_an_exponential = self.symptom is not None and self.symptom.operator in _EXPONENTIALS
-        if operator in _ABSORBING or (is_an_exponential and operator in _ABSORBING_AN_EXPONENTIAL):
+    def has_vanished_in(self, call: OperatorCall) -> None:
+        name, is_an_exponential = call.operator.name, self.symptom.operator in _EXPONENTIALS
+        if name in _ABSORBING or (is_an_exponential and name in _ABSORBING_AN_EXPONENTIAL):
             self.stop_waiting()
         else:
             self.report()

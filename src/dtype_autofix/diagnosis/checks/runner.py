@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -27,12 +28,12 @@ from dtype_autofix.diagnosis.checks.weight_updates import WeightUpdateCheck
 from dtype_autofix.diagnosis.checks.whole_numbers import WholeNumberCheck
 from dtype_autofix.diagnosis.checks.wrapped_integers import WrappedIntegerCheck
 from dtype_autofix.diagnosis.checks.zero_constants import ZeroConstantCheck
+from dtype_autofix.diagnosis.forward_locations import is_in_backward
 from dtype_autofix.diagnosis.notes import UNWRITTEN
 from dtype_autofix.diagnosis.operators import Operator, OperatorCall
-from dtype_autofix.diagnosis.plain_tensors import is_whole
-from dtype_autofix.diagnosis.state import SharedState, detection_of, is_in_backward
-from dtype_autofix.numerics import casting
-from dtype_autofix.recording.findings import Gap, Symptom, Unwatched
+from dtype_autofix.diagnosis.plain_tensors import is_plain, is_whole
+from dtype_autofix.diagnosis.state import SharedState
+from dtype_autofix.recording.findings import Symptom
 from dtype_autofix.recording.sinks import Recorder
 
 _GRADIENT_DTYPES = (torch.float32, torch.bfloat16)
@@ -58,7 +59,6 @@ class CheckRunner:
             OptimizerStateCheck(state),
         )
         WeightUpdateCheck(state, self._causes)
-        self._may_capture = torch.backends.cuda.is_built()
         self._applicable: dict[tuple[Operator, torch.dtype, bool, bool], list[Check]] = {}
 
     def before_op(self, call: OperatorCall) -> Sequence[OperatorCall]:
@@ -81,11 +81,21 @@ class CheckRunner:
         except Exception as error:
             self._state.check_failed(error)
 
+    def after_a_subclass(self, call: OperatorCall, returned: Tensor) -> None:
+        call.inputs, call.has_a_subclass = list(filter(is_plain, call.inputs)), True
+        notes = is_plain(returned) and self._state.notes.notes_for(returned)
+        if (
+            notes
+            and self._look_up_inputs(call)
+            and (reader := self._nonfinite.after_op(call, Result(returned, notes, 0)))
+        ):
+            reads.run_together([reader], self._state.check_failed)
+
     def is_an_ordinary_gradient(self, operator: Operator, returned: Any) -> bool:
         """Whether this is the commonest case in backward, a result that only has to be free of NaN."""
         if type(returned) is not Tensor or not is_in_backward() or self._causes.has_any:
             return False
-        if returned.dtype not in _GRADIENT_DTYPES or has_torch_function_unary(returned) or self._is_capturing():
+        if returned.dtype not in _GRADIENT_DTYPES or has_torch_function_unary(returned):
             return False
         is_dense = returned.layout is torch.strided and not (returned.is_nested or returned.is_meta)
         return is_dense and not operator.makes_unwritten_memory
@@ -102,7 +112,7 @@ class CheckRunner:
 
     def _look_for_nan(self, operator: Operator, args: Any, kwargs: Any, gradient: Tensor) -> reads.Reader:
         [total] = yield [gradient.sum()]
-        if total != total:
+        if total != total or (self._state.shadows and math.isinf(total)):
             self.after_op(OperatorCall(operator, args, kwargs), None, gradient, [])
 
     def origins_of(self, error: BaseException) -> Sequence[Symptom]:
@@ -113,17 +123,13 @@ class CheckRunner:
         """Write what is still open to a recorder that ends. For any other, it stays open."""
         for source in self._causes, *self._checks:
             for symptom, when in source.undecided():
-                if when >= recorder.start_time:
-                    recorder.write(detection_of(symptom, when), symptom.key)
+                self._state.report(symptom, when, recorder)
 
     def _look_up_inputs(self, call: OperatorCall) -> bool:
         """Fill in the call's notes, tags and direction. False if its values cannot be read."""
         state, inputs = self._state, call.inputs
         if call.operator.makes_unwritten_memory:  # Its operand gives no values, and may be on the meta device.
             inputs = call.inputs = []
-        if self._is_capturing():
-            state.write(Unwatched(Gap.CUDA_GRAPHS))
-            return False
         call.notes = list(map(state.notes.notes_for, inputs))
         for notes in call.notes:
             if notes is None:
@@ -133,12 +139,8 @@ class CheckRunner:
         call.is_backward = is_in_backward()
         # The forward of an autograd.Function has a node too, although gradients are off.
         if torch.is_grad_enabled() or (not call.is_backward and any(each.requires_grad for each in inputs)):
-            state.remember_for_backward(call)
+            state.forward_locations.remember(call)
         return True
-
-    def _is_capturing(self) -> bool:
-        """Whether a CUDA graph is being captured, which a read would spoil."""
-        return self._may_capture and torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
     def _check(self, call: OperatorCall, tensor: Tensor, position: int, readers: list[reads.Reader]) -> None:
         operator, notes = call.operator, self._state.notes.notes_for(tensor)
@@ -148,8 +150,6 @@ class CheckRunner:
             notes.tag = UNWRITTEN
         elif notes.tag is not None and (not operator.is_in_place or notes.tag is UNWRITTEN or is_whole(tensor)):
             notes.tag = None
-        if self._causes.waiting and tensor.dtype in casting.FLOATS:
-            self._causes.count_an_operator()
         result, kind = Result(tensor, notes, position), (operator, tensor.dtype, call.is_backward, bool(call.tags))
         for check in self._applicable.get(kind) or self._checks_for(*kind):
             try:
@@ -176,7 +176,7 @@ class CheckRunner:
         rows = self._rows_of(call)
         for row in rows if call.operator.is_in_place else ():
             for check in self._checks_for(call.operator, row.inputs[0].dtype, row.is_backward, has_tags=False):
-                check.before_op(row)
+                self._state.safely(check.before_op, row)
         return list(map(_with_copies_of_out, rows)) if "out" in call.kwargs else rows
 
     def _check_several_results(self, rows: Sequence[OperatorCall], returned: Any, readers: list[reads.Reader]) -> None:

@@ -13,8 +13,8 @@ from torch import Tensor
 from dtype_autofix.core.events import dtype_name
 from dtype_autofix.core.tensors import tensors_in
 from dtype_autofix.diagnosis import mode, reads
-from dtype_autofix.diagnosis.checks.causes import Cause, PendingCauses
-from dtype_autofix.diagnosis.checks.nonfinite import Trail
+from dtype_autofix.diagnosis.checks.causes import Cause, PendingCauses, Trail
+from dtype_autofix.diagnosis.checks.evidence import half_dtype_in
 from dtype_autofix.diagnosis.plain_tensors import is_plain
 from dtype_autofix.diagnosis.state import SharedState
 from dtype_autofix.intercept.calls import Call, Plan
@@ -51,16 +51,18 @@ class WeightUpdateCheck:
 
     def _check(self, call: Call, norms_before: list[Tensor]) -> None:
         weights, gradients = map(call.get, call.names[:2])
-        if self._state.has_shadows:  # They start afresh at each update.
+        if shadows := self._state.shadows:  # They start afresh at each update.
             for tensor in filter(is_plain, tensors_in([*call.args, *call.kwargs.values()])):
-                self._state.notes.notes_for(tensor).shadow = None
+                shadows.give_up(tensor)
         values, cause = reads.read([*norms_before, *_norms_of(weights)]), None
         for weight, gradient, before, after in zip(weights, gradients, values, values[len(weights) :]):
             if math.isnan(after) and not math.isnan(before) and not gradient.isnan().any():
                 facts = self._state.locator.here(), call.function.__name__, dtype_name(weight.dtype)
-                cause = cause or Cause(self._pending, NotANumberInUpdate(*facts, bool(gradient.isinf().any())))
+                cause = cause or Cause(
+                    self._pending, NotANumberInUpdate(*facts, bool(gradient.isinf().any()), half_dtype_in(self._state))
+                )
                 cause.report()
-                self._state.notes.notes_for(weight).tag = Trail(cause)
+                self._state.notes.notes_for(weight).tag = Trail((cause,))
 
 
 def _norms_of(tensors: list[Tensor]) -> list[Tensor]:

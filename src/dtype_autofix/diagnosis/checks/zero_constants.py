@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 
 from dtype_autofix.diagnosis.checks.base import Check, Result
-from dtype_autofix.diagnosis.checks.causes import Cause, PendingCauses
-from dtype_autofix.diagnosis.checks.nonfinite import Trail
+from dtype_autofix.diagnosis.checks.causes import Cause, PendingCauses, Trail
 from dtype_autofix.diagnosis.operators import Operator, OperatorCall
 from dtype_autofix.diagnosis.reads import Reader
 from dtype_autofix.diagnosis.state import SharedState
@@ -37,7 +36,7 @@ class ZeroConstantCheck(Check):
         if not has_no_zero and not (type(tag) is Trail and not tag.steps_as_zeros):
             for value in filter(_is_zero_in_float16, [*values, *numbers]):
                 # The finding waits for a NaN or an inf to follow from the zeros.
-                result.notes.tag = Trail(Cause(self._pending, ZeroConstant(*self.facts_of(call, result), value)), 1)
+                result.notes.tag = Trail((Cause(self._pending, ZeroConstant(*self.facts_of(call, result), value)),), 1)
 
 
 def _is_zero_in_float16(value: float) -> bool:

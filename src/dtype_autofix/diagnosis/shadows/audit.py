@@ -11,15 +11,18 @@ from typing import Any
 import torch
 
 from dtype_autofix.context import dynamo
-from dtype_autofix.diagnosis import mode
+from dtype_autofix.diagnosis import mode, pauses
+from dtype_autofix.diagnosis.forward_locations import is_in_backward
+from dtype_autofix.diagnosis.notes import Doubt
 from dtype_autofix.diagnosis.operators import OperatorCall
+from dtype_autofix.diagnosis.plain_tensors import is_plain
 from dtype_autofix.diagnosis.reads import Reader
-from dtype_autofix.diagnosis.shadows import updates
+from dtype_autofix.diagnosis.shadows import kernels, updates
 from dtype_autofix.diagnosis.shadows.follower import ShadowedCall
 from dtype_autofix.diagnosis.shadows.outputs import Outputs
 from dtype_autofix.diagnosis.shadows.store import ShadowStore
 from dtype_autofix.diagnosis.shadows.table import DriftTable, DriftTables
-from dtype_autofix.diagnosis.state import SharedState, is_in_backward
+from dtype_autofix.diagnosis.state import SharedState, is_a_device_error
 from dtype_autofix.intercept import optimizers
 from dtype_autofix.intercept.calls import BEFORE, Call, Plan
 from dtype_autofix.intercept.guard import is_out_of_memory, warn_of_failure
@@ -41,11 +44,11 @@ class PrecisionAudit:
         self._outputs = Outputs(state, self._store, self._tables, self._fail)
         self._updates = updates.WeightUpdates(state.notes)
         self._lock, self._layer_hook = threading.RLock(), None
-        self.is_running = state.has_shadows = True
+        self.is_running, state.shadows = True, self._store
         self._add_hooks()
 
-    def add(self, recorder: Recorder) -> None:
-        self._tables.append(DriftTable(recorder))
+    def add(self, recorder: Recorder, max_drift: float) -> None:
+        self._tables.append(DriftTable(self._state, recorder, max_drift))
         if not self.is_running:
             self._tables.cannot_watch(Gap.SHADOWS_OUT_OF_MEMORY)
 
@@ -90,7 +93,7 @@ class PrecisionAudit:
 
     def pause(self) -> Callable[[], Any]:
         """Take off the hook on all layers, with which dynamo would warn, and trace them in another way."""
-        hook, self._layer_hook = self._layer_hook, None
+        hook, self._layer_hook, self._store.have_let_values_out = self._layer_hook, None, True
         if hook is None:
             return lambda: None
         hook.remove()
@@ -101,24 +104,29 @@ class PrecisionAudit:
         operator = call.operator
         if operator.is_an_in_place_view or operator.makes_unwritten_memory or operator.name in _WITHOUT_VALUES:
             return None
-        if call.inputs and call.inputs[0].is_cuda and torch.cuda.is_current_stream_capturing():
-            return None
         if self._updates.is_in_a_step():
             written = call.tensors_called(operator.written)
-            return (lambda _: self._store.restart_all(written)) if written else None
+            return functools.partial(self._after_an_update, written) if written else None
         self._updates.note_weights(call.inputs)
         if operator.name == "local_scalar_dense":
             self._outputs.at_a_read("item", call.inputs)
             return None
         call.is_backward = is_in_backward()
         shadowed = ShadowedCall(call, self._state, self._store, self._tables)
+        if operator.name == kernels.MOVES_WEIGHTS:
+            return shadowed.follow_a_move()
         if gradients := updates.gradients_applied_by(shadowed):
             self._outputs.add_gradients("step", gradients)
         is_a_choice = operator.name in _CHOOSING or call.kwargs.get("rounding_mode")
         if gradients or is_a_choice or self._updates.writes_a_weight(shadowed):
-            return lambda _: self._store.restart_all(shadowed.written)
+            return shadowed.start_afresh
         shadowed.before_op()
         return shadowed.after_op
+
+    def _after_an_update(self, written: list[torch.Tensor], returned: Any) -> None:
+        self._store.restart_all(written)
+        for notes in filter(None, map(self._state.notes.notes_for, written)):
+            notes.doubt = notes.doubt or Doubt.TAKEN_OVER
 
     def _follow_safely(self, follow: Callable[[Any], Reader | None], result: Any) -> Reader:
         try:
@@ -138,9 +146,11 @@ class PrecisionAudit:
     def _fail(self, error: Exception) -> None:
         """After a failure, a shadow may hold anything."""
         if self.is_running and not self._make_room(error):
-            self._store.drop_all()
-            warn_of_failure(self._session.name, error)
-            self._tables.cannot_watch(Gap.SHADOWS_FAILED)
+            self._store.give_up_all()
+            self._store.have_let_values_out = True
+            if not is_a_device_error(error):
+                warn_of_failure(self._session.name, error)
+            self._tables.cannot_watch(Gap.DEVICE_ERROR if is_a_device_error(error) else Gap.SHADOWS_FAILED)
 
     def _make_room(self, error: Exception) -> bool:
         """Free the shadows for good, if the error is a lack of memory."""
@@ -151,9 +161,9 @@ class PrecisionAudit:
         return True
 
     def _stop(self) -> None:
-        self.is_running = self._state.has_shadows = False
+        self.is_running, self._state.shadows = False, None
         self.pause()
-        self._store.drop_all()
+        self._store.give_up_all()
 
     def _add_hooks(self) -> None:
         """`item` and its relatives are operators, and need no hook."""
@@ -169,6 +179,8 @@ class PrecisionAudit:
         session.add_to_builtins(
             torch, dict.fromkeys(_READING_METHODS, "self"), BEFORE, self._before_a_reading_method, _is_watched
         )
+        before_an_address = functools.partial(self._show_first_argument, self._keep_a_copy)
+        session.add_to_builtins(torch, {"Tensor.data_ptr": "self"}, BEFORE, before_an_address, _is_watched)
         session.add(
             torch.autograd,
             "backward",
@@ -193,6 +205,11 @@ class PrecisionAudit:
         if not dynamo.is_tracing():  # Another thread may have put the hook back.
             dynamo.call_without_dynamo(self._outside_the_mode, self._outputs.at_the_end_of_a_layer, layer, returned)
 
+    def _keep_a_copy(self, tensor: Any) -> None:
+        """A kernel may write through the address. Weights are only read so, and a copy of them would be large."""
+        if type(tensor) is torch.Tensor and is_plain(tensor) and (shadow := self._store.shadow_for(tensor)):
+            shadow.keep_a_copy(tensor.detach())
+
     def _at_a_step(self, optimizer: Any) -> None:
         self._outputs.at_a_step(optimizer)
         self._updates.note_a_step()
@@ -211,8 +228,9 @@ class PrecisionAudit:
         self._outside_the_mode(measure, call.get(call.names[0]))
 
     def _outside_the_mode(self, function: Callable[..., None], *args: Any) -> None:
-        """A tracer would record the comparison, and a transform such as vmap would wrap it."""
-        if mode.is_on() and not (torch.jit.is_tracing() or torch._C._are_functorch_transforms_active()):
+        """A tracer would record the comparison, a transform such as vmap would wrap it, and it spoils a capture."""
+        is_traced = torch.jit.is_tracing() or torch._C._are_functorch_transforms_active()
+        if mode.is_on() and not (is_traced or pauses.is_capturing()):
             resume, end_turn = mode.leave(), self.take_a_turn()
             try:
                 self._safely(function, *args)

@@ -9,11 +9,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-LIMIT_FOR_VALUES, LIMIT_FOR_GRADIENTS = 0.12, 0.5
+from dtype_autofix.core.settings import DEFAULT_MAX_DRIFT
+
+_GRADIENTS_OVER_VALUES = 0.5 / DEFAULT_MAX_DRIFT
 NOISE = 1000.0
 """A shadow that is this many times smaller than the error is no more than float32's own rounding."""
 _CHUNK_SIZE = 2**20
-_HIGHEST_MASK = -9000.0
+_HIGHEST_MASK, _LOWEST_SCORE = -9000.0, -900.0
 """The mildest mask in common use is -10,000."""
 _LARGEST = 1e15
 """Squares of larger values would overflow."""
@@ -21,20 +23,29 @@ _norm = torch.linalg.vector_norm
 
 
 class Drift(NamedTuple):
-    """Sums of squares, so that those of several tensors can be added."""
+    """Sums of squares and counts, so that those of several tensors can be added."""
 
     error: float = 0.0
     size: float = 0.0
     values: int = 0
+    """Those in the two sums."""
+    non_finite: int = 0
+    """Those that are NaN or inf where the shadow is finite."""
+    left_out: int = 0
+    """Masks, and values whose shadows are not finite."""
 
     @property
     def share(self) -> float:
         """The RMS of the difference over the RMS of the shadow."""
         return math.sqrt(self.error / self.size) if self.size else math.inf if self.error else 0.0
 
+    @property
+    def non_finite_share(self) -> float:
+        return self.non_finite / max(self.values + self.non_finite + self.left_out, 1)
 
-def limit(is_a_gradient: bool) -> float:
-    return LIMIT_FOR_GRADIENTS if is_a_gradient else LIMIT_FOR_VALUES
+
+def limit(is_a_gradient: bool, max_drift: float = DEFAULT_MAX_DRIFT) -> float:
+    return max_drift * _GRADIENTS_OVER_VALUES if is_a_gradient else max_drift
 
 
 def pooled(drifts: Iterable[Drift]) -> Drift:
@@ -46,11 +57,12 @@ def sums_of(real: Tensor, shadow: Tensor) -> list[Tensor]:
     return [torch.stack([_norm(wide - own), _norm(wide), wide.min()]) for own, wide in _chunks(real, shadow)]
 
 
-def of_tensors(real: Tensor, shadow: Tensor, sums: list[list[float]]) -> Drift:
-    """Finish that measure, given the values that `sums_of` has computed."""
+def of_tensors(real: Tensor, shadow: Tensor, sums: list[list[float]], has_overflowed: bool) -> Drift:
+    """Finish that measure, given the values that `sums_of` has computed. After an overflow, -inf is no mask."""
     if all(_are_ordinary(*each) for each in sums):
         return Drift(sum(each[0] ** 2 for each in sums), sum(each[1] ** 2 for each in sums), real.numel())
-    return pooled(_of_the_ordinary(*pair) for pair in _chunks(real, shadow))
+    may_have_masks = _has_the_gap_of_a_mask(real)
+    return pooled(_of_any_values(*pair, may_have_masks, has_overflowed) for pair in _chunks(real, shadow))
 
 
 def of_samples(real: list[float], shadow: list[float]) -> tuple[Drift, bool]:
@@ -58,12 +70,22 @@ def of_samples(real: list[float], shadow: list[float]) -> tuple[Drift, bool]:
     error, size = math.dist(real, shadow), math.hypot(*shadow)
     if _are_ordinary(error, size, -size if size < -_HIGHEST_MASK else min(shadow)):
         return Drift(error**2, size**2, len(shadow)), True
-    return _of_the_ordinary(*torch.tensor([real, shadow], dtype=torch.float64, device="cpu")), False
+    own, wide = torch.tensor([real, shadow], dtype=torch.float64, device="cpu")
+    return _of_any_values(own, wide, _has_the_gap_of_a_mask(own), has_overflowed=False), False
 
 
-def adopt_masks_and_overflows(real: Tensor, shadow: Tensor) -> None:
-    """Give the shadow the program's values there. A mask is its choice, and an overflow is a finding of its own."""
-    shadow.copy_(torch.where(_is_ordinary(real, shadow), shadow, real.to(shadow.dtype)))
+def adopt_masks(real: Tensor, shadow: Tensor) -> None:
+    """Give the shadow the program's values where a mask has been added.
+
+    A row that is all masked loses its scores to rounding. So it does in a real float32 run, whose mask is far lower.
+    """
+    if _has_the_gap_of_a_mask(real):
+        shadow.copy_(torch.where(_is_low_in_both(own := real.to(shadow.dtype), shadow), own, shadow))
+
+
+def adopt_where_only_the_shadow_failed(real: Tensor, shadow: Tensor) -> None:
+    """Such as the root of a difference that is 0 in the program, and just below 0 in the shadow."""
+    shadow.copy_(torch.where(real.isfinite() & ~shadow.isfinite(), real.to(shadow.dtype), shadow))
 
 
 def _chunks(real: Tensor, shadow: Tensor) -> Iterable[tuple[Tensor, Tensor]]:
@@ -74,15 +96,25 @@ def _are_ordinary(error: float, size: float, lowest: float) -> bool:
     return error + size < _LARGEST and lowest > _HIGHEST_MASK
 
 
-def _of_the_ordinary(real: Tensor, shadow: Tensor) -> Drift:
-    kept = _is_ordinary(real, shadow)
-    real, shadow = real[kept], shadow[kept]
-    return Drift(_norm(shadow - real).item() ** 2, _norm(shadow).item() ** 2, len(shadow))
+def _has_the_gap_of_a_mask(real: Tensor) -> bool:
+    """Low values may be a mask only if the others are all far higher. Otherwise they are such as sums of logarithms."""
+    is_high = real > _LOWEST_SCORE
+    return bool(is_high.any() & ~((real > _HIGHEST_MASK) & ~is_high).any())
 
 
-def _is_ordinary(real: Tensor, shadow: Tensor) -> Tensor:
-    """Low values are a mask only beside ones that are far higher. Otherwise they are such as sums of logarithms."""
-    real = real.to(shadow.dtype)
-    is_finite = (real.abs() < _LARGEST) & (shadow.abs() < _LARGEST)
-    has_others = (is_finite & (real > _HIGHEST_MASK / 10)).any()
-    return is_finite & ~((real <= _HIGHEST_MASK) & has_others)
+def _is_low_in_both(real: Tensor, shadow: Tensor) -> Tensor:
+    """A mask differs from its shadow by no more than rounding."""
+    return (real <= _HIGHEST_MASK) & ((real - shadow).abs() <= -0.02 * shadow)
+
+
+def _of_any_values(real: Tensor, shadow: Tensor, may_have_masks: bool, has_overflowed: bool) -> Drift:
+    real, counts = real.to(shadow.dtype), shadow.isfinite()
+    if may_have_masks:
+        counts &= ~_is_low_in_both(real, shadow)
+        if not has_overflowed:
+            counts &= ~(real.isneginf() & (shadow <= _HIGHEST_MASK))
+    kept = counts & real.isfinite()
+    real, shadow, counted = real[kept], shadow[kept], int(counts.sum())
+    scale = max(real.abs().max().item(), shadow.abs().max().item(), 1.0) if len(real) else 1.0
+    error, size = (min(_norm(each).item() * scale, 1e150) for each in (shadow / scale - real / scale, shadow / scale))
+    return Drift(error**2, size**2, len(real), counted - len(real), len(counts) - counted)

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from torch import Tensor
 
 from dtype_autofix.core.tensors import tensors_in
 from dtype_autofix.diagnosis import operators, reads
-from dtype_autofix.diagnosis.notes import address_of
+from dtype_autofix.diagnosis.notes import UNWRITTEN, Doubt, address_of
 from dtype_autofix.diagnosis.operators import OperatorCall
 from dtype_autofix.diagnosis.plain_tensors import is_whole
 from dtype_autofix.diagnosis.reads import Reader
-from dtype_autofix.diagnosis.shadows import drift, fused_attention, history
+from dtype_autofix.diagnosis.shadows import drift, history, kernels, overflow_guards
 from dtype_autofix.diagnosis.shadows.history import History
 from dtype_autofix.diagnosis.shadows.store import WIDER, Shadow, ShadowStore, as_real, can_have_a_shadow
 from dtype_autofix.diagnosis.shadows.table import DriftTables
@@ -24,10 +24,10 @@ from dtype_autofix.recording.samples import sample_of
 
 _OVERWRITING = ("copy", "fill", "zero")
 _COPYING = ("embedding", "index", "index_select", "gather", "clone", "zeros", "zeros_like", "ones", "ones_like")
-_WORK_SPACE = frozenset(["workspace", "reserve", "reserveSpace"])
-"""A forward leaves these for its backward, in a layout that depends on the dtype."""
+_ADDING_A_MASK = ("add", "sub", "baddbmm", "addmm")
 _SCALERS_FLAG = "found_inf"
 """Whether a step is skipped is the program's choice."""
+_TOO_MANY_FOR_CHANCE = 16
 _NUDGE = 2.0**-20
 """About the error that a float32 value has gathered."""
 
@@ -45,11 +45,28 @@ class ShadowedCall:
         self._shadowed: dict[int, tuple[Tensor, Shadow]] = {}
         self._histories: dict[int, History] = {}
         self._are_readable = True
+        self._doubts: dict[int, Doubt] = {}
         for tensor in self._tensors:
             if (notes := state.notes.notes_for(tensor)) is None:
                 self._are_readable = False
-            elif (shadow := notes.shadow) and shadow.fits(tensor):
+                continue
+            if notes.doubt is None:
+                notes.doubt = shadows.first_doubt_of(tensor, notes)
+            if notes.tag is UNWRITTEN and self._is_from_a_kernel(tensor):
+                tables.cannot_watch(Gap.WRITE_WITHOUT_OPERATOR)
+                notes.doubt = Doubt.TAKEN_OVER
+            if notes.doubt:
+                self._doubts[id(tensor)] = notes.doubt
+            if (shadow := notes.shadow) and shadow.fits(tensor):
                 self._shadowed[id(tensor)], self._histories[id(tensor)] = (tensor, shadow), shadow.history
+
+    def _is_from_a_kernel(self, unwritten: Tensor) -> bool:
+        """Whether the call computes with half-precision memory that no operator has written. Triton fills it unseen."""
+        call, name = self.call, self.call.operator.name
+        if unwritten.dtype not in WIDER or not unwritten.numel() or name.endswith("_like") or name.startswith("new_"):
+            return False
+        is_moved = name in operators.CASTS or name in operators.MOVING
+        return not is_moved and all(unwritten is not each for each in (*self.written, call.unread_input()))
 
     def history_of(self, tensor: Tensor) -> History | None:
         return self._histories.get(id(tensor))
@@ -68,6 +85,12 @@ class ShadowedCall:
     def before_op(self) -> None:
         """Keep what an in-place operator is about to overwrite."""
         self._earlier = [(each, shadow, shadow.sample_of_storage(each)) for each, shadow in self._shadowed.values()]
+        self._unseen_writes = [flag for each, shadow, _ in self._earlier for flag in shadow.adopt_unseen_writes(each)]
+        self._guards = [
+            overflow_guards.before_a_replacement(each, shadow.view_for(each))
+            for each, shadow, _ in (self._earlier if self.call.operator.name in overflow_guards.REPLACING else ())
+            if shadow.history and shadow.history.cause
+        ]
         if self.written:
             self._earlier = [(each, shadow, fingerprint.clone()) for each, shadow, fingerprint in self._earlier]
             if self._can_be_followed() and self._needs_shadows(self.targets()):
@@ -75,7 +98,7 @@ class ShadowedCall:
 
     def after_op(self, returned: Any) -> Reader:
         results = [returned] if type(returned) is Tensor else list(tensors_in(returned))
-        if not self._can_be_followed() or None in map(self._state.notes.notes_for, results):
+        if not self._can_be_followed() or not self._hand_on_doubts(results):
             return self._give_up(results)
         targets = self.targets() if self.written else []
         if not self._needs_shadows([*results, *targets]):
@@ -86,31 +109,65 @@ class ShadowedCall:
             return self._give_up(results)
         made = [(position, each, self._shadowed[id(each)][1]) for position, each in enumerate(targets)]
         made += self._store_results(returned, wide_results)
+        for put_back in self._guards if made else ():
+            put_back(made[0][1], made[0][2].view_for(made[0][1]))
         samples = [_samples_of(tensor, shadow) for _, tensor, shadow in made]
 
-        values = yield [*(fingerprint for _, _, fingerprint in self._earlier), *itertools.chain(*samples)]
+        fingerprints = (fingerprint for _, _, fingerprint in self._earlier)
+        values = yield [*fingerprints, *itertools.chain(*samples), *self._unseen_writes]
         stale = [tensor for (tensor, shadow, _), now in zip(self._earlier, values) if shadow.is_stale(now)]
         if stale:
             return (yield from self._follow_without(stale, [tensor for _, tensor, _ in made], returned))
         rows, remaining = self.rows(), iter(values[len(self._earlier) :])
         for (position, tensor, shadow), own in zip(made, samples):
             real, wide, *fingerprint = itertools.islice(remaining, len(own))
-            shadow.note_a_write(fingerprint[0] if fingerprint else real)
+            shadow.note_a_write(tensor, fingerprint[0] if fingerprint else real)
             sources = rows[position % len(rows)]
             self._measure(tensor, shadow, sources, real, wide)
             if shadow.history and self._is_only_rounding(returned, position, shadow, sources):
                 shadow.history.is_zero = True
+        for tensor in targets:
+            if not is_whole(tensor) and (kept := self._store.shadow_for(tensor)):
+                kept.keep_a_copy(tensor)
+        if any(remaining):
+            self._tables.cannot_watch(Gap.WRITE_WITHOUT_OPERATOR)
+            self._hand_on_doubts(results, is_taken_over=True)
         return None
 
+    def start_afresh(self, returned: Any) -> None:
+        """Go on from the program's own results, where a run in float32 might have others."""
+        self._store.restart_all(self.written)
+        self._hand_on_doubts(list(tensors_in(returned)), is_taken_over=True)
+
+    def _hand_on_doubts(self, results: list[Tensor], is_taken_over: bool = False) -> bool:
+        """False if a result's values cannot be read."""
+        doubt = Doubt.NONE
+        if self._doubts:
+            doubt = max((self._doubts.get(id(each), doubt) for row in self.rows() for each in row), default=doubt)
+        for tensor in (*results, *self.written) if self.written else results:
+            if (notes := self._state.notes.notes_for(tensor)) is None:
+                return False
+            # Integers and booleans have no shadows, so they are the program's choices.
+            is_inexact = self._shadowed or tensor.dtype in WIDER
+            is_a_choice = is_inexact and (is_taken_over or not can_have_a_shadow(tensor))
+            kept = notes.doubt if notes.doubt and not is_whole(tensor) else Doubt.NONE
+            notes.doubt = doubt or kept or (Doubt.TAKEN_OVER if is_a_choice else Doubt.NONE)
+        return True
+
     def _can_be_followed(self) -> bool:
-        call = self.call
-        if not self._are_readable:
-            return False
-        if not _WORK_SPACE.isdisjoint(call.operator.parameters) and any(
-            map(Tensor.numel, call.tensors_called(list(_WORK_SPACE)))
-        ):
-            return False
-        return call.operator.name == "native_dropout" or call.can_run_again()
+        return self._are_readable and kernels.can_run(self.call)
+
+    def follow_a_move(self) -> Callable[[Any], None]:
+        """For an operator that gives its operands a new storage. Returns a function to call once it has."""
+        moved = [(each, shadow.view_for(each), shadow.history) for each, shadow in self._shadowed.values()]
+
+        def follow(buffer: Any) -> None:
+            self._hand_on_doubts([buffer])
+            for tensor, wide, past in moved:
+                (shadow := self._store.from_result(tensor, wide)).history = past
+                shadow.note_a_write(tensor, reads.read([shadow.sample_of_storage(tensor)])[0])
+
+        return follow
 
     def _needs_shadows(self, results: Iterable[Tensor]) -> bool:
         return any((self._shadowed or each.dtype in WIDER) and can_have_a_shadow(each) for each in results)
@@ -135,12 +192,9 @@ class ShadowedCall:
         operator, wide = self.call.operator, self.call.with_operands(wide_operand, WIDER)
         if getattr(returned, "dtype", None) in WIDER and "dtype" in operator.parameters[len(wide.args) :]:
             wide.kwargs["dtype"] = WIDER[returned.dtype]  # The default dtype may be a half.
-        if operator.name == "native_dropout":  # It returns the program's own mask.
-            input, p, is_training = wide.args
-            return [input * returned[1] / (1 - p if p < 1 and is_training is not False else 1)]
-        if operator.name.startswith("scaled_dot_product") and wide.args[0].is_cuda:
-            return fused_attention.written_out(operator.name, wide.by_name())
-        return wide.run()
+        if operator.name in overflow_guards.CLAMPS:
+            overflow_guards.lift_bounds(wide, any(each and each.cause for each in self._histories.values()))
+        return kernels.run(wide, returned)
 
     def _store_results(self, returned: Any, wide_results: Sequence[Any]) -> list[tuple[int, Tensor, Shadow]]:
         old_storages = set(map(address_of, self._tensors))
@@ -155,14 +209,14 @@ class ShadowedCall:
         """Drop shadows that turn out to be stale. What has been overwritten meanwhile cannot be followed again."""
         self._tables.cannot_watch(Gap.WRITE_WITHOUT_OPERATOR)
         for tensor in (*stale, *made):
-            self._store.drop(tensor)
+            self._store.give_up(tensor)
         if not self.written:
             (again := ShadowedCall(self.call, self._state, self._store, self._tables)).before_op()
             yield from again.after_op(returned)
 
     def _give_up(self, results: list[Tensor]) -> None:
         """Random numbers are the program's choice, so only an operator that also hands values on leaves a gap."""
-        self._store.restart_all(self.written)
+        self.start_afresh(results)
         operator = self.call.operator
         is_sampling = operator.is_random and not any("dropout" in name for name in self.call.by_name())
         if self._shadowed and any(each.is_floating_point() for each in (*results, *self.written)) and not is_sampling:
@@ -173,20 +227,39 @@ class ShadowedCall:
     ) -> None:
         """Give the shadow its history, or drop it if it has nothing but the tensor's own values."""
         measured, is_ordinary = drift.of_samples(real, wide)
+        name = self.call.operator.name
         if not is_ordinary:
-            drift.adopt_masks_and_overflows(as_real(tensor), as_real(shadow.view_for(tensor)))
+            pair = as_real(tensor), as_real(shadow.view_for(tensor))
+            drift.adopt_where_only_the_shadow_failed(*pair)
+            if name in _ADDING_A_MASK:
+                drift.adopt_masks(*pair)
+        if measured.error and not any(real) and is_whole(tensor) and self._compares_copies(sources):
+            return self._store.give_up(tensor)
         histories = [past for each in sources if (past := self._histories.get(id(each)))]
         if not measured.error and not (histories and measured.size) and is_whole(tensor):
             is_exact = is_ordinary and (len(real) == as_real(tensor).numel() or self._only_copies_exact_values())
             if is_exact or (view := as_real(shadow.view_for(tensor))).equal(as_real(tensor).to(view.dtype)):
                 return self._store.drop(tensor)
-        name = self.call.operator.name
         is_a_move = name in operators.CASTS and sources[-1:] and sources[-1].dtype is tensor.dtype
         location = self._state.location_of(self.call)
         new = history.of_result("clone" if is_a_move else name, location, shadow.dtype, measured, histories)
         if shadow.history is None or is_whole(tensor) or shadow.history.severity <= new.severity:
+            new.cause = new.cause or (shadow.history.cause if shadow.history and not is_whole(tensor) else None)
             shadow.history = new
+        else:
+            shadow.history.cause = shadow.history.cause or new.cause
         return None
+
+    def _compares_copies(self, sources: list[Tensor]) -> bool:
+        """Whether the operands are equal, and their shadows may differ only since one was loaded in half precision."""
+        loaded = sum(self._doubts.get(id(each)) is Doubt.ARRIVED_ROUNDED for each in sources)
+        if self.written or len(sources) != 2 or not loaded or sources[0].shape != sources[1].shape:
+            return False
+        if (loaded == 2 and sources[0].numel() < _TOO_MANY_FOR_CHANCE) or not (sources[0] == sources[1]).all():
+            return False
+        if loaded == 2:
+            self._tables.cannot_watch(Gap.DIFFERENCE_OF_COPIES)
+        return True
 
     def _only_copies_exact_values(self) -> bool:
         """Whether it has nothing to round, as an embedding has not. That saves a comparison of all the values."""
@@ -198,7 +271,7 @@ class ShadowedCall:
         Such a shadow moves by its own size when an operand moves by float32's rounding. Finding that out takes another
         run of the operator, so it is asked only where the drift has just grown past its limit.
         """
-        if shadow.history.share <= drift.LIMIT_FOR_VALUES or shadow.history.is_zero or self.written:
+        if shadow.history.share <= drift.limit(False) or shadow.history.is_zero or self.written:
             return False
         drifts = [(past.share, each) for each in sources if (past := self.history_of(each))]
         drift_before, nudged = max(drifts, key=lambda pair: pair[0], default=(0, None))

@@ -8,11 +8,13 @@ from operator import attrgetter
 
 import torch
 
-from dtype_autofix.core.callsites import CallSite
+from dtype_autofix.core.events import dtype_name
 from dtype_autofix.diagnosis import operators
+from dtype_autofix.diagnosis.checks.causes import Cause
 from dtype_autofix.diagnosis.shadows import drift
 from dtype_autofix.diagnosis.shadows.drift import Drift
 from dtype_autofix.numerics import casting
+from dtype_autofix.recording.findings import Blame
 from dtype_autofix.recording.records import Location
 from dtype_autofix.source import stack
 
@@ -32,7 +34,7 @@ class Rounding:
         self.location, self.dtype, self.is_a_cast = location, dtype, is_a_cast
         self.weight = _weight_being_cast() if is_a_cast and not location.layer else ""
         """The weight or buffer that it has rounded, if it is part of a model's cast."""
-        self.earlier_lines = lines_of(earlier, but=location.site) if earlier else []
+        self.earlier_lines = lines_of(earlier, but=location) if earlier else []
 
 
 def _weight_being_cast() -> str:
@@ -43,12 +45,14 @@ def _weight_being_cast() -> str:
     return ""
 
 
-def lines_of(roundings: Sequence[Rounding], but: CallSite) -> list[CallSite]:
+def lines_of(roundings: Sequence[Rounding], but: Location) -> list[Location]:
     """The latest few lines that have rounded. The cast of a whole model would be among all of them, and says little."""
-    lines = [each.location.site for each in roundings if not each.weight]
+    lines = {each.location.line: each.location for each in roundings if not each.weight}
     for each in roundings:
-        lines += each.earlier_lines
-    return [line for line in dict.fromkeys(lines) if line != but][:_EARLIER_LINES]
+        for earlier in each.earlier_lines:
+            lines.setdefault(earlier.line, earlier)
+    lines.pop(but.line, None)
+    return list(lines.values())[:_EARLIER_LINES]
 
 
 @dataclass
@@ -74,6 +78,20 @@ class Growth:
     def has_a_steep_operator(self) -> bool:
         return self.operators_gain >= _STEEP
 
+    def as_blame(self) -> Blame:
+        rounding = self.roundings[0]
+        return Blame(
+            self.location,
+            self.operator,
+            dtype_name(rounding.dtype),
+            is_one_operators_doing=self.has_a_steep_operator,
+            has_underflowed=self.has_underflowed,
+            rounded_at=rounding.location,
+            rounded_by_a_cast=rounding.is_a_cast,
+            rounded_weight=rounding.weight,
+            also_rounded_at=tuple(lines_of(self.roundings, but=rounding.location)),
+        )
+
     def with_gain(self, gain: float) -> Growth:
         return Growth(**{**vars(self), "gain": gain})
 
@@ -98,6 +116,20 @@ class History:
     is_a_gradient: bool
     is_zero: bool
     """The true value is 0 as far as float32 can tell, so a relative drift has no meaning."""
+    operands: tuple[tuple[Growth | None, Rounding], ...] = ()
+    """For each operand, the worst first: where that had lost its value, if it had, and its last rounding."""
+    cause: Cause | None = None
+    """An inf or a NaN among its ancestors that is reported already, or is deliberate."""
+
+    def blame_for_a_nan(self) -> Blame:
+        """A NaN comes from single values, which the samples may have missed. Then the last roundings are named."""
+        for lost_at, _ in self.operands:
+            if lost_at:
+                return lost_at.as_blame()
+        roundings = [rounding for _, rounding in self.operands] or [self.rounding]
+        return replace(
+            self.latest, location=roundings[0].location, has_underflowed=False, roundings=roundings
+        ).as_blame()
 
     @property
     def is_lost(self) -> bool:
@@ -121,6 +153,7 @@ def of_result(name: str, location: Location, dtype: torch.dtype, measured: Drift
     """Work out the history of an operator's result from those of its operands."""
     share, is_a_cast = measured.share, name in operators.CASTS
     is_a_gradient = location.is_backward or any(each.is_a_gradient for each in operands)
+    cause = next((each.cause for each in operands if each.cause), None)
     if len(operands) > 1:
         operands = _that_matter_worst_first(name, measured, operands)
     worst, earlier = operands[0] if operands else None, [each.rounding for each in operands]
@@ -137,7 +170,10 @@ def of_result(name: str, location: Location, dtype: torch.dtype, measured: Drift
             if gain > blamed.gain:
                 blamed = each.blamed if gain == each.blamed.gain else each.blamed.with_gain(gain)
     stays_zero = worst is not None and worst.is_zero and share > min(worst.share, 1) / 2
-    return History(measured, share, name, rounding, latest, blamed, is_a_gradient, stays_zero or share > drift.NOISE)
+    # A result that is far too large, such as a quotient, is no true 0 if its operand was lost already.
+    is_zero = stays_zero or (share > drift.NOISE and (is_a_gradient or not (cause or (worst and worst.is_lost))))
+    own = tuple((each.blamed if each.is_lost else None, each.rounding) for each in operands)
+    return History(measured, share, name, rounding, latest, blamed, is_a_gradient, is_zero, own, cause)
 
 
 def _that_matter_worst_first(name: str, measured: Drift, operands: list[History]) -> list[History]:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from dtype_autofix.core.tensors import tensors_in
 from dtype_autofix.diagnosis import reads
+from dtype_autofix.diagnosis.checks.causes import Cause, Trail
 from dtype_autofix.diagnosis.plain_tensors import is_plain, is_whole, named_tensors_in
 from dtype_autofix.diagnosis.shadows import drift, store, table
 from dtype_autofix.diagnosis.shadows.store import ShadowStore
@@ -27,7 +28,10 @@ class Outputs:
         self._state, self._store, self._tables, self._on_error = state, shadows, tables, on_error
 
     def at_a_read(self, through: str, value: Any) -> None:
-        self._add(Output(through, absolute(stack.users_site())), (tensor for _, tensor in named_tensors_in(value)))
+        tensors = [tensor for _, tensor in named_tensors_in(value)]
+        if through != "loss" and any(map(self._store.shadow_for, tensors)):
+            self._store.have_let_values_out = True
+        self._add(Output(through, absolute(stack.users_site())), tensors)
 
     def at_the_end_of_a_layer(self, layer: Any, returned: Any) -> None:
         """Only the outermost counts. The stack tells which that is, also after a forward that ended in an exception."""
@@ -60,7 +64,7 @@ class Outputs:
             self.at_a_read("collective", tensors)
         for tensor in tensors:
             self._tables.cannot_watch(Gap.COLLECTIVE)
-            self._store.drop(tensor)
+            self._store.give_up(tensor)
 
     def add_gradients(self, through: str, gradients: Iterable[Tensor]) -> None:
         if measurement := self._measure(gradients):
@@ -84,16 +88,37 @@ class Outputs:
 
     def _measure_one(self, tensor: Tensor, kept: Tensor | None, found: list[Measurement]) -> reads.Reader:
         shadow = self._store.shadow_for(tensor)
-        if shadow is None or shadow.history is None or shadow.history.is_zero:
+        if shadow is None or (past := shadow.history) is None:
             return
+        unseen_writes = shadow.adopt_unseen_writes(tensor)
         real, wide = (store.as_real(each if kept is None else each[kept]) for each in (tensor, shadow.view_for(tensor)))
         if not real.numel():
             return
-        fingerprint, *sums = yield [shadow.sample_of_storage(tensor), *drift.sums_of(real, wide)]
-        if shadow.is_stale(fingerprint):
+        fingerprint, *values = yield [shadow.sample_of_storage(tensor), *unseen_writes, *drift.sums_of(real, wide)]
+        if (is_stale := shadow.is_stale(fingerprint)) or any(values[: len(unseen_writes)]):
             self._tables.cannot_watch(Gap.WRITE_WITHOUT_OPERATOR)
-            self._store.drop(tensor)
-        elif (measured := drift.of_tensors(real, wide, sums)).size and measured.share <= drift.NOISE:
+        if is_stale:
+            self._store.give_up(tensor)
+            return
+        measured = drift.of_tensors(real, wide, values[len(unseen_writes) :], has_overflowed=past.cause is not None)
+        has_a_meaning = (
+            measured.size and not past.is_zero and (measured.share <= drift.NOISE or past.is_lost or past.cause)
+        )
+        if measured.non_finite:
             found.append(
-                Measurement(measured, shadow.history if is_whole(tensor) else shadow.history.of_a_part(measured))
+                Measurement(
+                    measured if has_a_meaning else measured._replace(error=0.0),
+                    past,
+                    self._cause_of(tensor) or past.cause,
+                )
             )
+        elif has_a_meaning:
+            found.append(Measurement(measured, past if is_whole(tensor) else past.of_a_part(measured), past.cause))
+
+    def _cause_of(self, tensor: Tensor) -> Cause | None:
+        """An inf or a NaN that leaves, and that float32 would not have, can no longer turn out to be harmless."""
+        trail = self._state.notes.notes_for(tensor).tag
+        if type(trail) is not Trail or self._state.locator.is_in_a_repair():
+            return None
+        trail.report()
+        return trail.causes[0]

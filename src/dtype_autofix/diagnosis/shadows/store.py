@@ -12,8 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dtype_autofix.diagnosis.notes import UNWRITTEN, Notes, NoteTable
-from dtype_autofix.diagnosis.plain_tensors import is_whole
+from dtype_autofix.diagnosis import reads
+from dtype_autofix.diagnosis.notes import UNWRITTEN, Doubt, Notes, NoteTable
+from dtype_autofix.diagnosis.plain_tensors import is_whole, storage_of
 from dtype_autofix.diagnosis.shadows import memory
 from dtype_autofix.recording.samples import positions
 
@@ -26,6 +27,8 @@ class Shadow:
     history: Any = None
     _fingerprint = b""
     """A sample of the storage after the last write that the shadow has followed."""
+    _copy: Tensor | None = None
+    """All of the storage at that time, where a write to a small part of it is likely. A sample would miss that."""
 
     def __init__(self, values: Tensor, dtype: torch.dtype) -> None:
         """`values` covers the whole storage, whose real dtype is `dtype`."""
@@ -57,12 +60,43 @@ class Shadow:
             return tensor.numel() > 0 and not tensor.is_neg()
         return can_have_a_shadow(tensor) and as_real(tensor).dtype is self.dtype
 
-    def note_a_write(self, fingerprint: list[float]) -> None:
+    def note_a_write(self, tensor: Tensor, fingerprint: list[float]) -> None:
         self._fingerprint = _as_bytes(fingerprint)
+        if self._copy is not None:
+            with torch.inference_mode():
+                self._copy_of(as_real(tensor)).copy_(as_real(tensor))
 
     def is_stale(self, fingerprint: list[float]) -> bool:
         """NumPy, compiled code and custom kernels write to memory without an operator that the mode could see."""
-        return self._fingerprint not in (_as_bytes(fingerprint), b"")
+        return self._copy is None and self._fingerprint not in (_as_bytes(fingerprint), b"")
+
+    def keep_a_copy(self, tensor: Tensor) -> None:
+        """For a storage that is written in parts, such as a cache, or whose address the program has taken."""
+        if self._copy is None and not self.is_stale(reads.read([self.sample_of_storage(tensor)])[0]):
+            self._copy = storage_of(as_real(tensor)).clone()
+
+    def adopt_unseen_writes(self, tensor: Tensor) -> list[Tensor]:
+        """If there is a copy, take over the values that differ from it, and list a tensor that tells if any did."""
+        if self._copy is None:
+            return []
+        with torch.inference_mode():  # The shadow may have been made in that mode.
+            real = _without_repeats(as_real(tensor))
+            copy, wide = self._copy_of(real), self.view_for(real)
+            differs = (real != copy) & ~(real.isnan() & copy.isnan())
+            wide.copy_(torch.where(differs, real, wide))
+            copy.copy_(real)
+            return [differs.any()]
+
+    def _copy_of(self, real: Tensor) -> Tensor:
+        assert self._copy is not None
+        return self._copy.as_strided(real.shape, real.stride(), real.storage_offset())
+
+
+def _without_repeats(tensor: Tensor) -> Tensor:
+    """An expanded tensor cannot be written to."""
+    return tensor.as_strided(
+        [size if step else 1 for size, step in zip(tensor.shape, tensor.stride())], tensor.stride()
+    )
 
 
 def _as_bytes(values: list[float]) -> bytes:
@@ -76,6 +110,8 @@ _SIZES = {dtype: torch.finfo(dtype).bits // 8 for dtype in _SHADOWED if not dtyp
 class ShadowStore:
     def __init__(self, notes: NoteTable) -> None:
         self._notes, self._bytes_since_sweep = notes, 0
+        self.have_let_values_out = False
+        """Whether rounded values have gone where no shadow follows, such as into NumPy. They may come back."""
 
     def shadow_for(self, tensor: Tensor) -> Shadow | None:
         shadow = notes.shadow if (notes := self._notes.notes_for(tensor)) else None
@@ -84,7 +120,7 @@ class ShadowStore:
     def from_own_values(self, tensor: Tensor) -> Shadow:
         """Start a shadow that is exact. Unwritten memory gets NaN, which keeps it out of every measure."""
         notes, real = self._notes.notes_for(tensor), as_real(tensor)
-        values = _storage_of(real).to(WIDER.get(real.dtype, real.dtype), copy=True)
+        values = storage_of(real).to(WIDER.get(real.dtype, real.dtype), copy=True)
         is_unwritten = notes.tag is UNWRITTEN and not is_whole(tensor)
         return self._add(notes, Shadow(values.fill_(math.nan) if is_unwritten else values, real.dtype))
 
@@ -94,7 +130,7 @@ class ShadowStore:
         has_same_layout = real.stride() == real_wide.stride() and is_whole(real) and is_whole(real_wide)
         if has_same_layout and real_wide.dtype is WIDER.get(real.dtype, real.dtype):
             return self._add(self._notes.notes_for(tensor), Shadow(real_wide, real.dtype))
-        shadow = self.from_own_values(tensor)
+        shadow = self.shadow_for(tensor) or self.from_own_values(tensor)  # Several results may share a storage.
         shadow.view_for(tensor).copy_(wide)
         return shadow
 
@@ -105,15 +141,28 @@ class ShadowStore:
                 self.drop(tensor)
             else:
                 shadow.view_for(tensor).copy_(tensor)
-                shadow.note_a_write(shadow.sample_of_storage(tensor).tolist())
+                shadow.note_a_write(tensor, shadow.sample_of_storage(tensor).tolist())
 
     def drop(self, tensor: Tensor) -> None:
         if notes := self._notes.notes_for(tensor):
             notes.shadow = None
 
-    def drop_all(self) -> None:
+    def give_up(self, tensor: Tensor) -> None:
+        """Drop the shadow of a tensor whose values are not exact."""
+        if notes := self._notes.notes_for(tensor):
+            notes.shadow, notes.doubt = None, notes.doubt or Doubt.TAKEN_OVER
+
+    def give_up_all(self) -> None:
         for notes in self._notes.all():
-            notes.shadow = None
+            notes.shadow, notes.doubt = None, notes.doubt or Doubt.TAKEN_OVER
+
+    def first_doubt_of(self, tensor: Tensor, notes: Notes) -> Doubt:
+        """That of a tensor which no followed operator has made."""
+        if notes.tag is UNWRITTEN:
+            return Doubt.NONE
+        if tensor.dtype in WIDER:
+            return Doubt.ARRIVED_ROUNDED
+        return Doubt.TAKEN_OVER if self.have_let_values_out else Doubt.NONE
 
     def _add(self, notes: Notes, shadow: Shadow) -> Shadow:
         """Also free the shadows of freed tensors in good time."""
@@ -133,7 +182,3 @@ def can_have_a_shadow(tensor: Tensor) -> bool:
 
 def as_real(tensor: Tensor) -> Tensor:
     return torch.view_as_real(tensor) if tensor.is_complex() else tensor
-
-
-def _storage_of(real: Tensor) -> Tensor:
-    return real.as_strided((real.untyped_storage().nbytes() // real.element_size(),), (1,), 0)

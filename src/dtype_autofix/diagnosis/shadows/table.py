@@ -7,52 +7,61 @@ from collections import deque
 from collections.abc import Hashable
 from typing import NamedTuple
 
-from dtype_autofix.core.events import dtype_name
+from dtype_autofix.diagnosis.checks.causes import Cause
 from dtype_autofix.diagnosis.shadows import drift
-from dtype_autofix.diagnosis.shadows.history import History, Rounding, lines_of
-from dtype_autofix.diagnosis.state import detection_of
-from dtype_autofix.recording.findings import Gap, Output, OutputDrift, PrecisionLost, Unwatched
+from dtype_autofix.diagnosis.shadows.history import History, Rounding
+from dtype_autofix.diagnosis.state import SharedState
+from dtype_autofix.recording.findings import Excuse, Gap, Output, OutputDrift, PrecisionLost, Symptom, Unwatched
 from dtype_autofix.recording.sinks import Recorder
 
 _FEWEST_VALUES = 16
 """A single number may be near 0 by chance, so it is judged with the ones that were read before it."""
 _MOST_SERIES = 4096
+_NOT_JUDGED = -1.0, -1.0
 
 
 class Measurement(NamedTuple):
     drift: drift.Drift
     history: History
+    cause: Cause | None
+    """An earlier inf or NaN that has been reported, or is deliberate."""
 
 
 def combined(measurements: list[Measurement]) -> Measurement:
-    """Pool the drifts. The result has the history of the one with the most error."""
-    worst = max(measurements, key=lambda each: each.drift.error)
-    return Measurement(drift.pooled(each.drift for each in measurements), worst.history)
+    """Pool the drifts. The result has the history of the worst."""
+    worst = max(measurements, key=lambda each: (each.drift.non_finite, each.drift.error))
+    return worst._replace(drift=drift.pooled(each.drift for each in measurements))
 
 
 class _Series:
     """The latest measurements of one quantity at one output."""
 
     def __init__(self, output: Output) -> None:
-        self.output, self.worst = output, -1.0
+        self.output, self.worst = output, _NOT_JUDGED
         self.latest_first: deque[Measurement] = deque(maxlen=_FEWEST_VALUES)
-        self.has_a_finding = False
+        self.finding: PrecisionLost | None = None
 
 
 class DriftTable:
     """The drifts that go into one report."""
 
-    def __init__(self, recorder: Recorder) -> None:
-        self.recorder = recorder
+    def __init__(self, state: SharedState, recorder: Recorder, max_drift: float) -> None:
+        self._state, self.recorder, self._max_drift = state, recorder, max_drift
         self._series: dict[Hashable, _Series] = {}
         self._gradients: dict[Output, Measurement] = {}
-        self._blamed: weakref.WeakSet[Rounding] = weakref.WeakSet()
+        self._by_rounding: weakref.WeakKeyDictionary[Rounding, PrecisionLost] = weakref.WeakKeyDictionary()
+        self._by_code: dict[Hashable, PrecisionLost] = {}
 
     def add(self, output: Output, measurement: Measurement, quantity: Hashable = None) -> None:
         """One line may read several quantities."""
         if len(self._series) > _MOST_SERIES and not self._gradients:
             self.finish()
+        if measurement.cause and measurement.cause.symptom is None:  # A scaler will skip this step.
+            return
         series = self._series.setdefault((output, quantity), _Series(output))
+        if measurement.drift.non_finite:
+            self._judge(series, measurement, 1)
+            return
         series.latest_first.appendleft(measurement)
         for count in range(1, len(series.latest_first) + 1):
             if (latest := combined(list(series.latest_first)[:count])).drift.values >= _FEWEST_VALUES:
@@ -72,7 +81,7 @@ class DriftTable:
         """Judge the outputs that have had too few numbers so far."""
         self.judge_gradients()
         for series in list(self._series.values()):
-            if series.worst < 0:
+            if series.worst is _NOT_JUDGED:
                 self._judge(series, combined(list(series.latest_first)), len(series.latest_first))
         self.forget()
 
@@ -81,37 +90,33 @@ class DriftTable:
         self._gradients.clear()
 
     def _judge(self, series: _Series, measurement: Measurement, reads: int) -> None:
-        share, past = measurement.drift.share, measurement.history
-        if share > series.worst:
-            series.worst = share
-            self.recorder.write(OutputDrift(series.output, share))
-        if share > drift.limit(past.is_a_gradient) and not (series.has_a_finding or past.blamed.may_be_chance(reads)):
-            series.has_a_finding = True
-            self._report(past, series.output, share)
+        measured, past = measurement.drift, measurement.history
+        row = OutputDrift(series.output, measured.share if measured.values else None, measured.non_finite_share)
+        earlier = measurement.cause and measurement.cause.symptom
+        if not measured.non_finite and measured.share <= drift.limit(past.is_a_gradient, self._max_drift):
+            row = row._replace(excuse=Excuse.GRADIENTS if measured.share > self._max_drift else None)
+        elif isinstance(earlier, Symptom):
+            row = row._replace(excuse=Excuse.EARLIER_FINDING, finding=earlier)
+        elif not (series.finding or measured.non_finite) and past.blamed.may_be_chance(reads):
+            row = row._replace(excuse=Excuse.CHANCE)
+        else:
+            series.finding = series.finding or self._report(past, row)
+            if series.finding.output != series.output:
+                row = row._replace(excuse=Excuse.SAME_CAUSE, finding=series.finding)
+        if row.severity > series.worst:
+            series.worst = row.severity
+            self.recorder.write(row, key=row[:4])
 
-    def _report(self, past: History, output: Output, share: float) -> None:
+    def _report(self, past: History, row: OutputDrift) -> PrecisionLost:
         """One rounded tensor may spoil several lines, and a line may run in several layers. Each is one finding."""
-        growth, rounding = past.blamed, past.blamed.roundings[0]
-        location = growth.location
-        code = location.layer if location.layer and location.library else location.site
-        is_new = self.recorder.is_new((PrecisionLost, code)) and rounding not in self._blamed
-        self._blamed.add(rounding)
-        if not is_new:
-            return
-        symptom = PrecisionLost(
-            location,
-            growth.operator,
-            dtype_name(rounding.dtype),
-            output,
-            share,
-            is_one_operators_doing=growth.has_a_steep_operator,
-            has_underflowed=growth.has_underflowed,
-            rounded_at=rounding.location,
-            rounded_by_a_cast=rounding.is_a_cast,
-            rounded_weight=rounding.weight,
-            also_rounded_at=tuple(lines_of(growth.roundings, but=rounding.location.site)),
-        )
-        self.recorder.write(detection_of(symptom), symptom.key)
+        blame, rounding = past.blamed.as_blame(), past.blamed.roundings[0]
+        location = blame.location
+        code = location.layer_with_model if location.layer and location.library else (location.site, location.library)
+        if not (symptom := self._by_code.get(code) or self._by_rounding.get(rounding)):
+            symptom = PrecisionLost(location, blame.operator, blame.dtype, row.output, row.drift, row.non_finite, blame)
+            self._state.report(symptom, recorder=self.recorder)
+        self._by_code[code] = self._by_rounding[rounding] = symptom
+        return symptom
 
 
 class DriftTables(list[DriftTable]):
