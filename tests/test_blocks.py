@@ -56,7 +56,9 @@ def test_the_report_is_plain_data(tmp_path):
     report.save(tmp_path / "report.json")
     assert (data := json.loads((tmp_path / "report.json").read_text())) == report.to_dict()
     ((_, line),) = marked_in(cancellation)
-    assert data["drifts"] == [{"what": "tolist()", "file": __file__, "line": line, "drift": pytest.approx(1)}]
+    assert data["drifts"] == [
+        {"what": "tolist()", "file": __file__, "line": line, "drift": pytest.approx(1), "non_finite": 0, "note": ""}
+    ]
     assert isinstance(report, dtype_autofix.Report) and isinstance(report.findings[0], dtype_autofix.Finding)
 
 

@@ -118,12 +118,12 @@ def check(only, device):
         worst = {"values": 0.0, "gradients": 0.0}
         for row in report.drifts:
             kind = "gradients" if "gradients" in row.what else "values"
-            worst[kind] = max(worst[kind], row.drift)
+            worst[kind] = max(worst[kind], row.drift or 0)
         for kind, share in worst.items():
             drifts[precision, kind].append(share)
         for key in {"logits", "last_hidden_state"} & {key for key, share in rerun.items() if 0 < share < math.inf}:
             rows = sorted((row for row in report.drifts if f"the {key} " in row.what), key=lambda row: row.line)
-            ratios += [row.drift / rerun[key] for row in rows[:1]]
+            ratios += [row.drift / rerun[key] for row in rows[:1] if row.drift]
         found = [each for each in report.findings if not each.kind.startswith(("torch_", "dtype_origin"))]
         found += [each for each in report.unwatched if "failed" in each]
         is_true = any(share > drift.limit(key == "gradients") for key, share in rerun.items())

@@ -24,7 +24,7 @@ os._exit(3)
 """)
     flags = ["--precision", "--output", "out.json"]
     done = diagnose_command("train.py", flags=flags, cwd=tmp_path, DTYPE_AUTOFIX_LOG=tmp_path / "log")
-    wanted = [("overflow", 2), ("precision_lost", 3), ("dtype_origin", 4), ("whole_numbers_rounded", 6)]
+    wanted = [("overflow", 2), ("precision_lost", 3), ("whole_numbers_rounded", 6), ("dtype_origin", 4)]
     assert done.returncode == 3 and str(tmp_path) not in done.stderr
     for kind, line in wanted:
         assert len(re.findall(rf"{kind} at train.py:{line}: .* Fix by hand: ", done.stderr)) == 1
@@ -36,13 +36,31 @@ os._exit(3)
 
     logged = json.loads(run("-m", "dtype_autofix", "report", tmp_path / "log", "--json").stdout)["lines"]
     messages = {(each["patch"], each["line"]): each["message"] for each in logged if each.get("kind") == "finding"}
-    assert list(messages) == wanted and "90000" in done.stderr and not re.search("90000|%", str(messages))
+    assert set(messages) == set(wanted) and "90000" in done.stderr and not re.search("90000|%", str(messages))
 
 
 def test_an_error_that_stands_keeps_its_advice_and_gets_its_origin():
     done = diagnose_command("-c", "import torch; torch.nn.Embedding(4, 2)(torch.ones(2) / 2)")
     assert done.returncode == 1 and "explain float_token_ids" in done.stderr and "torch.ops" not in done.stderr
     assert "1. dtype_origin at <string>:1" in done.stderr
+
+
+@pytest.mark.parametrize("percent, summary", [("1", "1 finding"), (" 20% ", "no findings")])
+def test_max_drift_sets_the_threshold_and_implies_precision(percent, summary):
+    code = "import torch; ((10 + torch.linspace(0, 1, 64)).bfloat16() - 10).tolist()"
+    said = passes(diagnose_command("-c", code, flags=["--max-drift", percent])).stderr
+    assert "drift from float32" in said and f"diagnose has {summary}" in said
+
+
+@pytest.mark.parametrize("percent", ["0", "nan", "five", ""])
+def test_a_threshold_that_is_no_percentage_is_refused_before_the_run(percent):
+    done = diagnose_command("-c", "print('ran')", flags=["--max-drift", percent])
+    assert (done.returncode, done.stdout) == (2, "") and "a percentage above 0" in done.stderr
+
+
+def test_a_run_that_is_killed_does_not_end_with_a_bare_no_findings():
+    done = diagnose_command("-c", "import os, torch; kept = torch.zeros(2) / 0; os.kill(os.getpid(), 9)")
+    assert done.returncode == -9 and "could not watch the end of the run" in done.stderr
 
 
 def test_the_shadows_are_imported_only_when_asked_for():

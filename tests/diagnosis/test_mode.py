@@ -9,9 +9,10 @@ import torch._dynamo
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import dtype_autofix
+from dtype_autofix.diagnosis import reads
 from dtype_autofix.diagnosis.checks.whole_numbers import WholeNumberCheck
 from dtype_autofix.diagnosis.notes import Notes
-from helpers import needs, passes, run
+from helpers import needs, passes, run, stands
 from support.findings import diagnose_command, diagnosed, gaps_in
 
 
@@ -70,3 +71,40 @@ def test_a_check_that_fails_is_named_and_takes_no_other_with_it(monkeypatch):
         assert overflow().isinf().all()
     assert [each.kind for each in report.findings] == ["overflow"]
     assert gaps_in(report) == ["diagnose could not watch the operators at which one of its checks failed."]
+
+
+def test_a_read_that_fails_takes_no_other_check_with_it(monkeypatch):
+    def ask_for_what_cannot_be_read(*_):
+        yield [torch.empty(2, device="meta")]
+
+    monkeypatch.setattr(WholeNumberCheck, "applies_to", lambda *_: True)
+    monkeypatch.setattr(WholeNumberCheck, "after_op", ask_for_what_cannot_be_read)
+    monkeypatch.setattr(reads, "is_on_the_host", lambda tensor: False)  # The CPU stands in for a GPU.
+    with dtype_autofix.diagnose(precision=True) as report:
+        overflow().tolist()
+    assert [each.kind for each in report.findings] == ["overflow"] and report.drifts[0].non_finite == 1
+    assert gaps_in(report) == ["diagnose could not watch the operators at which one of its checks failed."]
+
+
+@pytest.mark.parametrize("precision", [False, True])
+def test_a_subclass_can_be_called(precision):
+    class Image(torch.Tensor):
+        pass
+
+    with dtype_autofix.diagnose(precision=precision) as report:
+        images = Image([1.0, 2.0]), Image(2, 3), Image(torch.ones(2)), torch.Tensor([1.0]).as_subclass(Image)
+        torch.nn.LazyBatchNorm1d()(torch.ones(2, 3))
+        assert (images[0] + 1).tolist() == [2, 3]
+    assert {type(each) for each in images} == {Image} and not report.findings
+
+
+@needs("torch", ">=2.1")  # Before that, torch itself does not notice.
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_autograd_still_notices_a_foreach_write(dtype, device):
+    weight = torch.ones(4, dtype=dtype, device=device, requires_grad=True)
+    with dtype_autofix.diagnose():
+        loss = (weight * weight).sum()
+        with torch.no_grad():
+            torch._foreach_add_([weight], 1.0)
+        with stands(RuntimeError, "modified by an inplace operation"):
+            loss.backward()

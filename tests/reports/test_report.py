@@ -18,7 +18,7 @@ FILE = os.path.abspath("train.py")
 
 
 def at(line, layer=""):
-    return Location(CallSite(FILE, line), layer)
+    return Location(CallSite(FILE, line), layer, layer_with_model=layer and f"model.{layer}")
 
 
 def overflow(location, time=1.0, rank=None, printed_to=None):
@@ -48,11 +48,14 @@ def test_the_json_has_the_facts_as_fields():
                 "rank": 1,
                 "message": "mm overflowed float16, whose limit is 65504. It reached 90000.",
                 "fix_by_hand": report.findings[0].fix_by_hand,
+                "caused_by_dtype": True,
+                "library_file": None,
+                "library_line": None,
             }
         ],
         "drifts": [
-            {"what": "the loss", "file": FILE, "line": 7, "drift": 0.5},
-            {"what": "the logits of Llama", "file": FILE, "line": 9, "drift": 0.22},
+            {"what": "the loss", "file": FILE, "line": 7, "drift": 0.5, "non_finite": 0, "note": ""},
+            {"what": "the logits of Llama", "file": FILE, "line": 9, "drift": 0.22, "non_finite": 0, "note": ""},
         ],
         "repairs": [{"patch": "torch_matmul", "file": FILE, "line": 5, "count": 3}],
         "unwatched": ["diagnose could not watch CUDA graphs."],
@@ -73,10 +76,46 @@ def test_the_summary_gives_in_full_only_what_has_not_reached_this_terminal():
 
 def test_a_loss_of_precision_stands_for_the_rounding_that_caused_it():
     output = Output("item", CallSite(FILE, 9))
-    lost = findings.PrecisionLost(at(4), "add", "bfloat16", output, 0.3, False, False, at(4), False, "", ())
+    blame = findings.Blame(at(4), "add", "bfloat16", False, False, at(4), False, "", ())
+    lost = findings.PrecisionLost(at(4), "add", "bfloat16", output, 0.3, 0, blame)
     stuck = [Detection(findings.UpdatesLost(at(line), "add", "bfloat16"), 1, None) for line in (4, 6)]
     report = report_of(*stuck, Detection(lost, 2, None))
     assert [(each.kind, each.line) for each in report.findings] == [("updates_lost", 6), ("precision_lost", 4)]
+
+
+def test_the_most_harmful_finding_comes_first():
+    origin = findings.DtypeOrigin(at(1), "ones", "float64", at(1), CallSite(FILE, 2), False, None, "")
+    stuck = findings.UpdatesLost(at(3), "add", "bfloat16")
+    report = report_of(Detection(origin, 1, None), Detection(stuck, 2, None), overflow(at(4), 3))
+    assert [each.kind for each in report.findings] == ["overflow", "updates_lost", "dtype_origin"]
+
+
+def test_rows_with_nan_come_first_and_say_so():
+    rows = [
+        OutputDrift(Output("item", CallSite(FILE, 1)), 3.0),
+        OutputDrift(Output("loss", CallSite(FILE, 2)), None, 1.0),
+    ]
+    rows += [OutputDrift(Output("numpy", CallSite(FILE, 3)), 0.01, 0.0001)]
+    assert str(report_of(*rows)).splitlines()[1:4] == [
+        "dtype-autofix:         -  the loss at train.py:2; 100% of the values are NaN or inf",
+        "dtype-autofix:      1.0%  numpy() at train.py:3; 0.01% of the values are NaN or inf",
+        "dtype-autofix:    300.0%  item() at train.py:1",
+    ]
+
+
+@pytest.mark.parametrize(
+    "facts, advice",
+    [
+        ({}, "call .float() on its operands"),
+        ({"is_under_autocast": True}, "inside torch.autocast(device_type, enabled=False)"),
+        ({"library": CallSite("/site-packages/t5.py", 9)}, "run head in float32"),
+        ({"is_in_stock_code": True}, "run head in float32"),
+        ({"is_backward": True}, "run this line's forward in float32"),
+    ],
+)
+def test_the_advice_to_widen_can_be_followed_and_says_where_to_cast_back(facts, advice):
+    fix = report_of(overflow(at(3, "head")._replace(**facts))).findings[0].fix_by_hand
+    assert advice in fix and "Cast back to float16" in fix and (".float()" in fix) == (not facts)
 
 
 def test_a_name_can_neither_forge_a_line_nor_steer_the_terminal():

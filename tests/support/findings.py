@@ -33,6 +33,12 @@ def marked_in(*definitions):
     return sorted(marks)
 
 
+def lines_marked(word, definition):
+    """The numbers of the lines that end in a comment such as `# ROUNDED`."""
+    lines, first = inspect.getsourcelines(definition)
+    return [number for number, line in enumerate(lines, first) if line.endswith(f"# {word}\n")]
+
+
 def gaps_in(report):
     """What was not watched, but for the threads and workers that other tests have left."""
     return [each for each in report.unwatched if "that were already running" not in each]

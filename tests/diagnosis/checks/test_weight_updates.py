@@ -45,7 +45,7 @@ def test_a_nan_in_bfloat16_state_is_not_said_to_be_in_float32_too():
             optimizer.step()
 
     (finding,) = diagnosed(train, torch.bfloat16).findings
-    assert "float32" not in finding.message and "keep the weights in float32" in finding.fix_by_hand
+    assert finding.caused_by_dtype is None and "keep the weights in float32" in finding.fix_by_hand
     assert not diagnosed(train, torch.float32).findings
 
 

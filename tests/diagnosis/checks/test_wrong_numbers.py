@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from dtype_autofix.diagnosis import reads
-from support.findings import diagnosed, found_in, marked_in
+from support.findings import diagnosed, found_in, lines_marked, marked_in
 
 HALF, BF16 = torch.float16, torch.bfloat16
 
@@ -99,16 +99,16 @@ class Rows(torch.utils.data.Dataset):
         return 2
 
     def __getitem__(self, index):
-        return np.ones(4)  # dtype_origin
+        return np.ones(4)  # MADE
 
 
 def origins():
-    features = torch.from_numpy(np.ones((2, 4)))  # dtype_origin
-    nn.Linear(4, 2)(features * 2)
-    features = torch.frombuffer(bytearray(32), dtype=torch.float64)  # dtype_origin
-    nn.Linear(4, 2)(features)
+    features = torch.from_numpy(np.ones((2, 4)))  # MADE
+    nn.Linear(4, 2)(features * 2)  # dtype_origin
+    features = torch.frombuffer(bytearray(32), dtype=torch.float64)  # MADE
+    nn.Linear(4, 2)(features)  # dtype_origin
     for batch in torch.utils.data.DataLoader(Rows() + Rows(), 4, num_workers=1):
-        nn.Linear(4, 2)(batch)
+        nn.Linear(4, 2)(batch)  # dtype_origin
 
 
 def weights_without_gradients():
@@ -128,7 +128,7 @@ FAULTS += [positions, averages, resume, origins, weights_without_gradients]
 def test_each_finding_names_its_line(fault, reads_are_joined, monkeypatch):
     if reads_are_joined:  # The CPU stands in for a GPU.
         monkeypatch.setattr(reads, "is_on_the_host", lambda tensor: False)
-    assert found_in(diagnosed(fault)) == marked_in(fault, *{origins: [Rows], overflows: [large]}.get(fault, []))
+    assert found_in(diagnosed(fault)) == marked_in(fault, *{overflows: [large]}.get(fault, []))
 
 
 def test_an_overflow_has_its_operator_and_its_size():
@@ -137,20 +137,11 @@ def test_an_overflow_has_its_operator_and_its_size():
     assert finding.message == "in backward, mul overflowed float16, whose limit is 65504. It reached 90000."
 
 
-def test_an_operator_that_cannot_run_again_says_so_and_gets_a_fix_for_its_dtype():
-    library = torch.library.Library("nans", "DEF")
-    library.define("ratio(Tensor x) -> Tensor")
-    library.impl("ratio", lambda x: (x + 1 - 1) / (x + 1 - 1), "CPU")
-
-    def program():
-        torch.ops.nans.ratio(torch.tensor(1e-4).bfloat16()).item()
-        torch.ops.nans.ratio(torch.tensor(1e-4).half()).item()
-        torch.zeros(()).bfloat16().div_(0).item()
-
-    in_bfloat16, in_float16, in_place = map(str, diagnosed(program).findings)
-    assert "could not be redone in float32. Fix by hand: compute this in float32" in in_bfloat16
-    assert "could not be redone in float32. Fix by hand: use bfloat16" in in_float16
-    assert "NaN in float32 too" in in_place
+def test_a_dtype_that_is_too_wide_is_cast_at_the_call_and_its_origin_is_named():
+    for finding, line in zip(
+        diagnosed(origins).findings, [*lines_marked("MADE", origins), *lines_marked("MADE", Rows)]
+    ):
+        assert f"at {__file__}:{line}" in finding.message and "as it enters" in finding.fix_by_hand
 
 
 def test_a_librarys_round_trip_through_float32_is_not_the_origin_of_a_dtype():
@@ -167,4 +158,4 @@ def test_a_librarys_round_trip_through_float32_is_not_the_origin_of_a_dtype():
 def test_an_operand_from_before_the_block_is_not_said_to_be_made_in_it():
     x = torch.ones(2).double()
     (finding,) = diagnosed(lambda: nn.Linear(2, 2)(x * 2)).findings
-    assert finding.message.startswith("float64 was first seen here, in an operand that was made where diagnose was not")
+    assert finding.message.startswith("float64 was first seen at") and "made where diagnose was not" in finding.message

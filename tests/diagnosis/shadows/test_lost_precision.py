@@ -3,7 +3,6 @@
 A comment marks each line that a finding has to name, and `# ROUNDED` one that it has to name as the rounding.
 """
 
-import inspect
 import io
 
 import pytest
@@ -12,7 +11,7 @@ from torch import nn
 
 from dtype_autofix.diagnosis import reads
 from helpers import has, needs
-from support.findings import diagnosed, found_in, marked_in
+from support.findings import diagnosed, found_in, lines_marked, marked_in
 
 BF16, HALF = torch.bfloat16, torch.float16
 
@@ -200,8 +199,7 @@ def fault(request, device, monkeypatch):
 def test_each_cause_gives_one_finding_with_both_of_its_lines(fault):
     report = diagnosed(fault, precision=True)
     assert found_in(report) == marked_in(fault, *LAYERS.get(fault, []))
-    lines, first = inspect.getsourcelines(fault)
-    for number in (number for number, line in enumerate(lines, first) if line.endswith("# ROUNDED\n")):
+    for number in lines_marked("ROUNDED", fault):
         assert f"rounded to bfloat16 at {__file__}:{number}" in report.findings[0].message
 
 
@@ -213,7 +211,7 @@ def test_the_fix_by_hand_ends_the_finding(fault, monkeypatch):
 @pytest.mark.parametrize(
     "fault, words",
     [
-        (rotary_frequencies, ["in Sequential.0: this polar amplifies bfloat16", "keep Rotary.frequencies in float32"]),
+        (rotary_frequencies, ["in 0: this polar amplifies bfloat16", "keep Rotary.frequencies in float32"]),
         (accumulated_gradients, ["builds up", "add the gradients up in float32"]),
         pytest.param(likelihoods_that_underflow, ["too small for float16"], marks=needs("torch", ">=2.3")),
     ],

@@ -233,7 +233,7 @@ class ShadowedCall:
             drift.adopt_where_only_the_shadow_failed(*pair)
             if name in _ADDING_A_MASK:
                 drift.adopt_masks(*pair)
-        if measured.error and not any(real) and is_whole(tensor) and self._compares_copies(sources):
+        if measured.error and not any(real) and self._compares_copies(sources):
             return self._store.give_up(tensor)
         histories = [past for each in sources if (past := self._histories.get(id(each)))]
         if not measured.error and not (histories and measured.size) and is_whole(tensor):
