@@ -95,7 +95,7 @@ def test_each_row_over_the_threshold_has_a_finding_or_says_why_not():
         rest = 1 - torch.full((64,), 0.999).bfloat16()
         rest.tolist()
         rest.float().numpy()
-        (torch.tensor(1.021).bfloat16() - torch.tensor(1.003).bfloat16()).item()
+        (torch.tensor(1.0038).bfloat16() - 0.9805).item()
 
     report = diagnosed(program, precision=True)
     notes = {row.what: row.note for row in report.drifts if row.drift > 0.12}
