@@ -86,7 +86,7 @@ def test_cudnns_rnn_has_the_drift_of_a_real_rerun(kind):
         run(exact)
     (half, wide), table = results, {row.what: row.drift for row in report.drifts}
     assert table["the gradients"] == pytest.approx(((half - wide).norm() / wide.norm()).item(), rel=0.1)
-    assert len(report.drifts) == 2 and not report.findings and not gaps_in(report)
+    assert len(report.drifts) == 3 and not report.findings and not gaps_in(report)
 
 
 @pytest.mark.parametrize("dtype", [torch.int64, torch.float32])

@@ -22,6 +22,8 @@ from dtype_autofix.intercept.guard import is_out_of_memory
 from dtype_autofix.numerics import casting, operands, values
 
 _SAMPLE_SIZE, _FEWEST_COLUMNS = 2**14, 8
+_FEWEST_COLUMNS_ON_A_GPU = 128
+"""There `index_put_` adds in float32 if a row fits into one warp, so a narrower sample would hide the rounding."""
 _MOST_ERROR, _MOST_ERROR_IN_A_CELL = 0.015, 0.1
 _MOST_LOST_CALLS = 16
 """Merging an adapter may lose most of its change once, as it does by hand. A sum that keeps doing so has stalled."""
@@ -125,9 +127,9 @@ def _sampled(call: Call, free_dims: Mapping[int, list[Any]]) -> Call:
         sizes = [each.numel() for each in sliced.values()]
         if all(type(size) is int for size in sizes):
             # In few and odd steps, so that calls of about one size sample the same cells.
-            step = min(
-                1 << (max(sizes) // _SAMPLE_SIZE).bit_length(), operands.first_of(call).size(dim) // _FEWEST_COLUMNS
-            )
+            total = operands.first_of(call)
+            fewest = _FEWEST_COLUMNS_ON_A_GPU if total.is_cuda else _FEWEST_COLUMNS
+            step = min(1 << (max(sizes) // _SAMPLE_SIZE).bit_length(), total.size(dim) // fewest)
             slices = (..., slice(None, None, step | 1), *[slice(None)] * (-dim - 1))
             call = call.replace({place: each[slices] for place, each in sliced.items()})
     return call

@@ -94,6 +94,12 @@ class Overflow(Symptom):
     limit: float
     largest: float
     """Of the results in float32. If that is within the limit, the overflow was inside the operator."""
+    is_beyond_float32: bool = False
+    """Whether some of the results are inf in float32 too."""
+
+    @property
+    def caused_by_dtype(self) -> bool | None:
+        return None if self.is_beyond_float32 else True
 
 
 @dataclass(frozen=True)
@@ -333,6 +339,8 @@ class Gap(enum.Enum):
     SHADOWS_OUT_OF_MEMORY = enum.auto()
     OPERATOR_WITHOUT_SHADOW = enum.auto()
     WRITE_WITHOUT_OPERATOR = enum.auto()
+    COMPARISON = enum.auto()
+    NAN_IN_DOUBT = enum.auto()
     DIFFERENCE_OF_COPIES = enum.auto()
     COLLECTIVE = enum.auto()
     EARLIER_THREAD = enum.auto()

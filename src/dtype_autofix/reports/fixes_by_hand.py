@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 
 from dtype_autofix.recording import findings
 from dtype_autofix.recording.findings import Blame, Symptom
@@ -11,7 +12,17 @@ from dtype_autofix.recording.records import Location
 _AUTOCAST_OFF = "inside torch.autocast(device_type, enabled=False)"
 _ONCE_SMALL = "only once the values are small again, as after a softmax, a mean or a norm"
 _BEFORE_A_LAYER = "before the next half-precision layer"
+_FLOAT32_ARGUMENTS = (
+    "float32 arguments that have not been rounded, and keep its object's weights and buffers in float32"
+)
 _USUAL_NANS = "0 / 0, 0 * inf, the root or log of a negative number, or a row that is all masked."
+
+
+def _layer(location: Location) -> str:
+    """One finding stands for all of a model's numbered blocks, so the advice has to cover them too."""
+    if re.search(r"\.\d+\.", location.layer):
+        return f"{location.layer} (and the same layer of each later block)"
+    return f"layer {location.layer}" if location.layer[:1].isdigit() else location.layer
 
 
 def _widen(location: Location, dtype: str, when: str) -> str:
@@ -25,10 +36,12 @@ def _widen(location: Location, dtype: str, when: str) -> str:
             if outside
             else "compute this in float32: call .float() on its operands"
         )
+    elif location.library and "bitsandbytes" in location.library.file:
+        how = f"give {_layer(location) or 'this layer'} a compute dtype of float32, and float32 inputs{outside}"
     elif location.layer:
-        how = f"run {location.layer} in float32{outside}: keep its weights in float32, and give it float32 inputs"
+        how = f"run {_layer(location)} in float32{outside}, with float32 weights and inputs"
     else:
-        how = f"give this call float32 arguments{outside}"
+        how = f"give this call {_FLOAT32_ARGUMENTS}{outside}"
     return f"{how}. Cast back to {dtype} {when}."
 
 
@@ -40,11 +53,16 @@ def for_symptom(symptom: Symptom) -> str:
 @for_symptom.register(findings.Overflow)
 @for_symptom.register(findings.UnmeasuredOverflow)
 def _overflow(found: Symptom) -> str:
-    location, other = found.location, "use bfloat16, or " if found.dtype == "float16" else ""
+    if isinstance(found, findings.Overflow) and found.is_beyond_float32:
+        return "make the operands smaller first, as softmax does by subtracting their maximum."
+    location = found.location
     is_the_users_cast = location.is_editable and not (location.is_backward or location.is_under_autocast)
     if is_the_users_cast and found.operator in ("to_copy", "copy"):
-        return f"{other}stay in float32 here. Cast to {found.dtype} {_ONCE_SMALL}."
-    return other + _widen(location, found.dtype, _BEFORE_A_LAYER if location.is_backward else _ONCE_SMALL)
+        widen = f"stay in float32 here. Cast to {found.dtype} {_ONCE_SMALL}."
+    else:
+        widen = _widen(location, found.dtype, _BEFORE_A_LAYER if location.is_backward else _ONCE_SMALL)
+    # bfloat16 has the range, but may turn a loud fault into a silent one.
+    return f"{widen} Or use bfloat16, and check it with --precision." if found.dtype == "float16" else widen
 
 
 @for_symptom.register
@@ -82,9 +100,9 @@ def _zero_constant(found: findings.ZeroConstant) -> str:
 def _whole_numbers_rounded(found: findings.WholeNumbersRounded) -> str:
     wider, location = "float64" if found.dtype == "float32" else "float32", found.location
     keep = f"keep positions and ids in int64 or {wider}, and cast only what is computed from them."
-    if location.is_under_autocast:
-        return f"{keep} Run {location.layer if location.library and location.layer else 'this'} {_AUTOCAST_OFF}."
-    return keep
+    if not location.is_editable and wider == "float32" and (location.layer or location.library):
+        return _widen(location, found.dtype, _BEFORE_A_LAYER)
+    return f"{keep} Run this {_AUTOCAST_OFF}." if location.is_under_autocast else keep
 
 
 @for_symptom.register
@@ -133,7 +151,7 @@ def _imaginary_part_dropped(found: findings.ImaginaryPartDropped) -> str:
 def _dtype_origin(found: findings.DtypeOrigin) -> str:
     if found.is_too_wide:
         location = found.location
-        entry = location.layer if location.layer and not location.is_editable else "this call"
+        entry = _layer(location) if location.layer and not location.is_editable else "this call"
         return (
             f"cast it to {found.wanted_dtype or 'the dtype of the other operands'} as it enters {entry}. Keep "
             f"{found.dtype} until then, since an earlier cast would round what is computed in between."
@@ -193,13 +211,14 @@ def _for_a_blame(blame: Blame, is_up_to_a_nan: bool) -> str:
 
 def _inside_a_library(blame: Blame) -> str:
     """The lines are not the user's, so the advice is about the layers or the call around them."""
-    layers = " and ".join(dict.fromkeys(filter(None, [blame.rounded_at.layer, blame.location.layer])))
+    layers = " and ".join(dict.fromkeys(filter(None, map(_layer, [blame.rounded_at, blame.location]))))
     if layers:
         how = f"run {layers} in float32, outside any autocast, with float32 weights and inputs"
     else:
-        how = f"give the call at {blame.location.site} float32 arguments, outside any autocast"
-    is_earlier = blame.rounded_at.site != blame.location.site and not blame.rounded_at.layer
-    earlier = f" Keep those in float32 from {blame.rounded_at.site} on." if is_earlier else ""
+        how = f"outside any autocast, give the call at {blame.location.site} {_FLOAT32_ARGUMENTS}"
+    sites = [each.site for each in (blame.rounded_at, *blame.also_rounded_at) if not each.layer]
+    first = next((each for each in reversed(sites) if each != blame.location.site), None)
+    earlier = f" Stay in float32 from {first} on." if first else ""
     return f"{how}.{earlier} Cast the result back to {blame.dtype} {_BEFORE_A_LAYER}."
 
 

@@ -156,7 +156,10 @@ class Report:
         if self.drifts:
             yield "drift from float32, worst first:"
         elif self._has_precision:
-            yield "nothing was compared with float32, because no half-precision value was seen to reach an output."
+            yield (
+                "nothing was compared with float32, because no half-precision value was seen to reach an output, other "
+                "than through comparisons, indices or Python's numbers."
+            )
         # A row that needs an explanation is never cut.
         shown = max([_MOST_ROWS, *(number for number, row in enumerate(self.drifts, 1) if row.note)])
         yield from map(str, self.drifts[:shown])

@@ -28,11 +28,13 @@ _GAPS = {
     Gap.FAILED_CHECK: "the operators at which one of its checks failed",
     Gap.DEVICE_ERROR: "what came after the device's error",
     Gap.KILLED: "the end of the run, which a signal cut off",
-    Gap.SOURCE_OF_A_NAN: "what made the NaN or inf that arrived at {}, such as the data or a custom kernel",
+    Gap.SOURCE_OF_A_NAN: "what made the NaN or inf that arrived at {}, such as the data, a constant or a custom kernel",
     Gap.SHADOWS_FAILED: "precision where its shadows failed",
     Gap.SHADOWS_OUT_OF_MEMORY: "precision after its shadows ran out of memory",
     Gap.OPERATOR_WITHOUT_SHADOW: "the precision of {}",
     Gap.WRITE_WITHOUT_OPERATOR: "the precision of what was written without torch's operators",
+    Gap.COMPARISON: "the precision of what follows from the comparison at {}, which comes out otherwise in float32",
+    Gap.NAN_IN_DOUBT: "whether float32 has the NaN that is read at {}, since choices made on rounded values lead to it",
     Gap.DIFFERENCE_OF_COPIES: "the precision of the difference between equal results of loaded half-precision tensors",
     Gap.COLLECTIVE: "the precision of what collectives return",
 }
@@ -92,7 +94,7 @@ def for_excuse(row: OutputDrift) -> str:
 def for_symptom(symptom: Symptom) -> Wording:
     location, (message, sizes) = symptom.location, _word(symptom)
     message = f"in backward, {message}" if location.is_backward else message
-    return Wording(f"at {location.library}, {message}" if location.library else message, sizes)
+    return Wording(f"inside {location.library}, {message}" if location.library else message, sizes)
 
 
 def _place(location: Location) -> str:
@@ -112,8 +114,8 @@ def _origin(symptom: Symptom, where: str = "here") -> str:
 
 def _roundings(blame: Blame) -> str:
     rounded = f"{blame.rounded_weight} was" if blame.rounded_weight else "The operands were"
-    places = [_place(blame.rounded_at), *(str(each.line) for each in blame.also_rounded_at)]
-    return f"{rounded} rounded to {blame.dtype} at {' and '.join(places)}."
+    earlier = " and ".join(str(each.line) for each in blame.also_rounded_at)
+    return f"{rounded} rounded to {blame.dtype} at {_place(blame.rounded_at)}{earlier and f', and also at {earlier}'}."
 
 
 def _finite_in_float32(blame: Blame) -> str:
@@ -133,6 +135,8 @@ def _word(symptom: Symptom) -> Wording:
 @_word.register
 def _overflow(found: findings.Overflow) -> Wording:
     overflowed = f"overflowed {found.dtype}, whose limit is {found.limit:g}"
+    if found.is_beyond_float32:
+        return Wording(f"{_operator(found)} {overflowed}. From these operands, some results are inf in float32 too.")
     if found.largest > found.limit:
         return Wording(f"{_operator(found)} {overflowed}.", f"It reached {found.largest:.6g}.")
     return Wording(

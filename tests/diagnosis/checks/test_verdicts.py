@@ -147,3 +147,10 @@ def test_a_nan_or_an_inf_from_a_raw_kernel_is_not_passed_over(bits):
 
     report = diagnosed(program)
     assert not report.findings and "could not watch what made the NaN or inf that arrived at" in gaps_in(report)[0]
+
+
+def test_an_overflow_that_float32_has_too_is_not_blamed_on_float16():
+    (finding,) = diagnosed(lambda: torch.tensor([20.0, 200]).half().exp().sum().item()).findings
+    assert (
+        finding.caused_by_dtype is None and "inf in float32 too" in finding.message and "bfloat16" not in str(finding)
+    )

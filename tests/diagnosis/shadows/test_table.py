@@ -95,7 +95,8 @@ def test_each_row_over_the_threshold_has_a_finding_or_says_why_not():
         rest = 1 - torch.full((64,), 0.999).bfloat16()
         rest.tolist()
         rest.float().numpy()
-        (torch.tensor(1.0038).bfloat16() - 0.9805).item()
+        mean = torch.tensor(1.0038).bfloat16()
+        (mean - 0.9805).item()
 
     report = diagnosed(program, precision=True)
     notes = {row.what: row.note for row in report.drifts if row.drift > 0.12}
@@ -168,3 +169,17 @@ def test_a_shadow_just_above_one_does_not_reach_the_assertion_of_cross_entropy(d
         assert chances.sum().item() == 64
 
     assert not gaps_in(diagnosed(program, precision=True))
+
+
+@pytest.mark.parametrize("threshold, gaps", [(1, 1), (0.5, 0)])
+def test_a_comparison_that_rounding_has_turned_round_is_named(threshold, gaps):
+    report = diagnosed(lambda: (torch.full((64,), 1.001).bfloat16() > threshold).float().mean().item(), precision=True)
+    assert ["comes out otherwise in float32" in each for each in gaps_in(report)] == [True] * gaps
+
+
+def test_a_nan_that_a_choice_has_picked_is_not_passed_over():
+    def program():
+        is_small = torch.rand(8).bfloat16() < torch.finfo(torch.bfloat16).eps ** -1
+        torch.zeros(8).masked_fill(is_small, torch.nan).tolist()
+
+    assert "whether float32 has the NaN that is read at" in gaps_in(diagnosed(program, precision=True))[0]

@@ -146,7 +146,7 @@ class NonFiniteCheck(Check):
             return Cause(self._pending, Unwatched(Gap.SOURCE_OF_A_NAN, str(facts[0].site)))
         if has_nan or output.dtype is torch.float16:
             if (wide := overflow.result_in_float32(call, result)) is not None:
-                cause = overflow.cause_of(call, output, wide, facts, self._pending)
+                cause = overflow.cause_of(call, output, wide, facts, self._pending, is_finite)
             else:
                 cause = overflow.cause_without_a_rerun(call, output, facts, self._pending) if is_finite else None
             if cause:

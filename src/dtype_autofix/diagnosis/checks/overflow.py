@@ -32,13 +32,19 @@ def result_in_float32(call: OperatorCall, result: Result) -> Tensor | None:
 
 
 def cause_of(
-    call: OperatorCall, output: Tensor, wide: Tensor, facts: tuple[Location, str, str], pending: PendingCauses
+    call: OperatorCall,
+    output: Tensor,
+    wide: Tensor,
+    facts: tuple[Location, str, str],
+    pending: PendingCauses,
+    has_finite_operands: bool,
 ) -> Cause | None:
     """The overflow, if `wide` is finite where the output is not. It is reported at once, unless it may be harmless."""
     lost = wide[wide.isfinite() & ~output.isfinite()] if wide.shape == output.shape else wide.new_empty(0)
     if not lost.numel():
         return None
-    symptom = Overflow(*facts, limit=torch.finfo(output.dtype).max, largest=lost.abs().max().item())
+    is_beyond_float32 = has_finite_operands and bool(wide.isposinf().any())
+    symptom = Overflow(*facts, torch.finfo(output.dtype).max, lost.abs().max().item(), is_beyond_float32)
     if symptom.largest > symptom.limit:
         if _only_hides_scores(call, lost, output):  # That is reported only if a NaN follows from it.
             return Cause(pending, symptom)

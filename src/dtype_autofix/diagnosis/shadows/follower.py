@@ -24,6 +24,7 @@ from dtype_autofix.recording.samples import sample_of
 
 _OVERWRITING = ("copy", "fill", "zero")
 _COPYING = ("embedding", "index", "index_select", "gather", "clone", "zeros", "zeros_like", "ones", "ones_like")
+_COMPARISONS = frozenset(["eq", "ne", "lt", "le", "gt", "ge"])
 _ADDING_A_MASK = ("add", "sub", "baddbmm", "addmm")
 _SCALERS_FLAG = "found_inf"
 """Whether a step is skipped is the program's choice."""
@@ -102,7 +103,9 @@ class ShadowedCall:
             return self._give_up(results)
         targets = self.targets() if self.written else []
         if not self._needs_shadows([*results, *targets]):
-            return self._store.restart_all(self.written)
+            self._store.restart_all(self.written)
+            is_compared = self._shadowed and self.call.operator.name in _COMPARISONS and not self.written
+            return (yield from self._check_a_comparison(returned)) if is_compared else None
         if targets:
             self._give_shadows_to_targets()  # `out` may have been resized.
         if (wide_results := self._run_on_shadows(returned, self._wide_operand)) is None:
@@ -133,6 +136,13 @@ class ShadowedCall:
             self._tables.cannot_watch(Gap.WRITE_WITHOUT_OPERATOR)
             self._hand_on_doubts(results, is_taken_over=True)
         return None
+
+    def _check_a_comparison(self, returned: Tensor) -> Reader:
+        """The shadows follow the program's outcome. Where much of it is wrong, no drift that follows can be trusted."""
+        if returned.numel() and (wide := self._run_on_shadows(returned, self._wide_operand)):
+            [share] = yield [(wide[0] != returned).float().mean()]
+            if share > drift.limit(False):
+                self._tables.cannot_watch(Gap.COMPARISON, str(self._state.location_of(self.call).line))
 
     def start_afresh(self, returned: Any) -> None:
         """Go on from the program's own results, where a run in float32 might have others."""

@@ -16,6 +16,7 @@ from dtype_autofix.diagnosis.shadows import drift, store, table
 from dtype_autofix.diagnosis.shadows.store import ShadowStore
 from dtype_autofix.diagnosis.shadows.table import DriftTables, Measurement
 from dtype_autofix.diagnosis.state import SharedState
+from dtype_autofix.numerics import casting
 from dtype_autofix.recording.findings import Gap, Output
 from dtype_autofix.recording.locations import absolute
 from dtype_autofix.source import layers, stack
@@ -31,7 +32,15 @@ class Outputs:
         tensors = [tensor for _, tensor in named_tensors_in(value)]
         if through != "loss" and any(map(self._store.shadow_for, tensors)):
             self._store.have_let_values_out = True
-        self._add(Output(through, absolute(stack.users_site())), tensors)
+        self._add(Output(through, site := absolute(stack.users_site())), tensors)
+        if through not in ("save", "collective") and any(map(self._has_a_nan_in_doubt, tensors)):
+            self._tables.cannot_watch(Gap.NAN_IN_DOUBT, str(site))
+
+    def _has_a_nan_in_doubt(self, tensor: Tensor) -> bool:
+        """Such as a constant that a comparison has picked. It has no row, since its shadow is NaN too."""
+        notes = self._state.notes.notes_for(tensor)
+        is_suspect = notes and notes.doubt and type(notes.tag) is not Trail and tensor.dtype in casting.FLOATS
+        return bool(is_suspect and not self._store.shadow_for(tensor) and tensor.isnan().any())
 
     def at_the_end_of_a_layer(self, layer: Any, returned: Any) -> None:
         """Only the outermost counts. The stack tells which that is, also after a forward that ended in an exception."""
