@@ -98,6 +98,20 @@ def test_a_subclass_can_be_called(precision):
     assert {type(each) for each in images} == {Image} and not report.findings
 
 
+@pytest.mark.slow
+@needs("torch", ">=2.13")
+def test_a_subclass_compiles_in_a_block_that_has_imported_dynamo_and_after_it():
+    code = """import torch, dtype_autofix
+class Image(torch.Tensor):
+    def __new__(cls, x): return super().__new__(cls, x)
+with dtype_autofix.diagnose():
+    assert type(Image([1.0])) is Image
+    torch.compile(lambda x: Image(x) * 2, backend="eager", fullgraph=True)(torch.ones(2))
+torch.compile(lambda x: Image(x) * 3, backend="eager", fullgraph=True)(torch.ones(2))
+"""
+    passes(run("-c", code))
+
+
 @needs("torch", ">=2.1")  # Before that, torch itself does not notice.
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
 def test_autograd_still_notices_a_foreach_write(dtype, device):

@@ -49,6 +49,12 @@ def test_a_path_has_its_models_name_only_where_two_models_share_it():
     assert [each.layer for each in report.findings] == ["actor.0", "critic.0"]
 
 
+def test_a_layer_without_a_hash_among_the_variables_costs_no_finding():
+    odd = type("Odd", (nn.Module,), {"__hash__": None, "modules": []})()
+    model = nn.Sequential(Overflowing(), odd)
+    assert diagnosed(lambda: model[0](large())).findings[0].layer == "0"
+
+
 @needs("torch", ">=2.3")
 def test_under_autocast_the_advice_is_to_turn_it_off(device):
     def program():

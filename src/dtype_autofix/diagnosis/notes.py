@@ -44,7 +44,7 @@ class Doubt(enum.IntEnum):
     TAKEN_OVER = 1
     """The shadows have taken over a choice or a value that the program had made from rounded ones."""
     ARRIVED_ROUNDED = 2
-    """A tensor was in half precision already as it was first seen, such as one from a checkpoint."""
+    """A tensor was first seen in half precision, or after rounded values were saved. It may be from a checkpoint."""
 
 
 class Notes:

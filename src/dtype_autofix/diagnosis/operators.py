@@ -113,7 +113,7 @@ class OperatorCall:
     sum_before: Tensor | None = None
     sample_before: Tensor | None = None
     has_a_subclass = False
-    """Then `inputs` lacks those operands."""
+    """Then `inputs` has the plain tensors inside those operands."""
     is_under_autocast: bool | None = None
     """It is only set for a call that has not come through the mode."""
 

@@ -15,6 +15,7 @@ from dtype_autofix.context import dynamo
 from dtype_autofix.core.gates import has_release
 from dtype_autofix.diagnosis import mode
 from dtype_autofix.diagnosis.plain_tensors import is_plain
+from dtype_autofix.diagnosis.subclasses import SubclassConstructors
 from dtype_autofix.intercept.calls import AFTER, BEFORE, Call, Plan
 from dtype_autofix.recording.findings import Gap
 from dtype_autofix.recording.session import Session
@@ -24,7 +25,12 @@ Pause = Callable[[], Callable[[], Any]]
 
 
 def pause_where_needed(session: Session, pause_for: Callable[[Gap], Callable[[], Any]]) -> None:
-    pause = functools.partial(pause_for, Gap.COMPILED_CODE)
+    constructors = SubclassConstructors(session)
+
+    def pause() -> Callable[[], Any]:
+        resumes = pause_for(Gap.COMPILED_CODE), constructors.pause()
+        return lambda: [resume() for resume in resumes]
+
     session.when_imported("torch._dynamo", functools.partial(_pause_in_compiled_code, session, pause))
     session.when_imported(
         "torch.export", lambda module: session.add(module, "export", BEFORE, lambda call: Plan(cleanup=pause()))
@@ -33,11 +39,6 @@ def pause_where_needed(session: Session, pause_for: Callable[[Gap], Callable[[],
         session.add(module, "make_graphed_callables", BEFORE, lambda call: Plan(cleanup=pause_for(Gap.CUDA_GRAPHS)))
     # It prints the graph, and under a mode torch cannot print a constant that was a Python number.
     session.add(torch.jit._trace, "_check_trace", BEFORE, lambda call: Plan(cleanup=mode.leave()))
-    # These cannot give another class to a tensor that has been through a mode.
-    session.replace(torch.Tensor, "__new__", staticmethod(_paused_for_a_subclass(torch.Tensor.__new__)))
-    if has_release("torch", "<2.5"):
-        session.replace(torch.Tensor, "_make_subclass", _paused_for_a_subclass(torch.Tensor._make_subclass))
-        session.add(torch.Tensor, "as_subclass", BEFORE, lambda call: Plan(cleanup=mode.leave()))
     parameters = "log_probs targets input_lengths target_lengths"
     session.add_to_builtins(torch, {"ctc_loss": parameters}, BEFORE, _list_the_lengths, lambda *_, **__: mode.is_on())
 
@@ -50,21 +51,6 @@ def is_capturing() -> bool:
 def is_in_a_compiled_backward() -> bool:
     """No hook of dynamo's runs there. A check would allocate in the memory pool of the model's CUDA graph."""
     return type(torch._C._current_autograd_node()).__name__ == "CompiledFunctionBackward"
-
-
-def _paused_for_a_subclass(construct: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(construct)
-    @dynamo.skip_frames_of
-    def construct_outside_the_mode(cls: type, *args: Any, **kwargs: Any) -> Any:
-        if cls is torch.Tensor:
-            return construct(cls, *args, **kwargs)
-        resume = dynamo.call_without_dynamo(mode.leave)
-        try:
-            return construct(cls, *args, **kwargs)
-        finally:
-            dynamo.call_without_dynamo(resume)
-
-    return construct_outside_the_mode
 
 
 def _list_the_lengths(call: Call) -> Plan | None:

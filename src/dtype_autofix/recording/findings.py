@@ -340,7 +340,6 @@ class Gap(enum.Enum):
     OPERATOR_WITHOUT_SHADOW = enum.auto()
     WRITE_WITHOUT_OPERATOR = enum.auto()
     COMPARISON = enum.auto()
-    NAN_IN_DOUBT = enum.auto()
     DIFFERENCE_OF_COPIES = enum.auto()
     COLLECTIVE = enum.auto()
     EARLIER_THREAD = enum.auto()

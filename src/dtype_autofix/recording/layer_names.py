@@ -63,7 +63,7 @@ class LayerNames:
 
     def _list_layers(self, model: _Model, whole: Any) -> None:
         shared = set()
-        for full_path, layer in whole.named_modules():
+        for full_path, layer in _named_layers(whole):
             path = full_path.removeprefix("_orig_mod.")
             name = LayerName(path, f"{model.name}.{path}") if path else LayerName(type(layer).__name__, model.name)
             model.names[layer] = name
@@ -73,8 +73,21 @@ class LayerNames:
             self._on_shared_paths(SharedPaths(frozenset(shared)))
 
 
+def _named_layers(model: Any) -> Iterator[tuple[str, Any]]:
+    """As `named_modules()`, which fails for a layer that has no hash, and which the program may have overridden."""
+    seen, left = set(), [("", model)]
+    while left:
+        path, layer = left.pop()
+        if _is_a_layer(layer) and id(layer) not in seen:
+            seen.add(id(layer))
+            yield path, layer
+            left += [
+                (f"{path}.{name}" if path else name, each) for name, each in reversed(list(layer._modules.items()))
+            ]
+
+
 def _holds(model: Any, layer: Any) -> bool:
-    return any(each is layer for each in model.modules())
+    return any(each is layer for _, each in _named_layers(model))
 
 
 def _layers_in_variables(call: FrameType) -> Iterator[tuple[str, Any]]:

@@ -160,9 +160,9 @@ def _dtype_origin(found: findings.DtypeOrigin) -> str:
         return "if that is not the dtype that you meant, give the right one here with dtype= or .to()."
     if not found.wanted_dtype:
         return found.repair.by_hand
-    if found.location.is_editable:
-        return f"make it {found.wanted_dtype} here."
-    return f"cast what this line returns to {found.wanted_dtype}."
+    how = "make it {} here." if found.location.is_editable else "cast what this line returns to {}."
+    back = f" Cast back to {found.dtype} {_BEFORE_A_LAYER}, if there is one." if found.dtype.endswith("float16") else ""
+    return how.format(found.wanted_dtype) + back
 
 
 @for_symptom.register

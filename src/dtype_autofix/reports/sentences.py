@@ -34,7 +34,6 @@ _GAPS = {
     Gap.OPERATOR_WITHOUT_SHADOW: "the precision of {}",
     Gap.WRITE_WITHOUT_OPERATOR: "the precision of what was written without torch's operators",
     Gap.COMPARISON: "the precision of what follows from the comparison at {}, which comes out otherwise in float32",
-    Gap.NAN_IN_DOUBT: "whether float32 has the NaN that is read at {}, since choices made on rounded values lead to it",
     Gap.DIFFERENCE_OF_COPIES: "the precision of the difference between equal results of loaded half-precision tensors",
     Gap.COLLECTIVE: "the precision of what collectives return",
 }

@@ -28,6 +28,7 @@ def other_work():
     [
         torch.nanmean,
         torch.nan_to_num,
+        lambda x: torch.nan_to_num(x, out=x),
         lambda x: x[~x.isnan()],
         lambda x: x[x > 9],
         lambda x: x.masked_fill_(x.isnan(), 0),
@@ -77,3 +78,12 @@ def test_an_inf_that_backward_discards_is_a_finding_only_if_another_branch_keeps
 
     assert not diagnosed(program, False, precision=precision).findings
     assert found_in(diagnosed(program, True, precision=precision)) == marked_in(program)
+
+
+def test_a_row_that_is_all_masked_may_be_dropped_in_training():
+    def program():
+        scores, is_hidden = torch.randn(4, 4, requires_grad=True), torch.ones(4, 4).triu().bool()
+        (scores.masked_fill(is_hidden, -torch.inf).softmax(-1).nan_to_num() * torch.randn(4, 4)).sum().backward()
+        assert scores.grad.isfinite().all()
+
+    assert not diagnosed(program).findings

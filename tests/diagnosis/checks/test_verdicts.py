@@ -130,6 +130,10 @@ def test_an_overflow_is_found_beside_unread_memory_in_a_random_operator_and_with
     assert found_in(report) == marked_in(program) and all(each.caused_by_dtype for each in report.findings)
 
 
+def test_an_inf_that_a_subclass_holds_is_no_overflow():
+    assert not diagnosed(lambda: torch.ones(2).half() + Quantized(torch.tensor([0, -torch.inf]))).findings
+
+
 def test_another_librarys_operator_may_have_overflowed_and_is_not_run_twice():
     runs, library = [], torch.library.Library("verdicts", "DEF")
     library.define("square(Tensor x) -> Tensor")

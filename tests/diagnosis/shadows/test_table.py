@@ -128,16 +128,19 @@ def test_a_threshold_that_is_no_share_is_refused(max_drift):
         dtype_autofix.diagnose(max_drift=max_drift)
 
 
-@pytest.mark.parametrize("compare", [torch.sub, torch.dist, nn.functional.mse_loss])
-def test_a_model_agrees_with_its_reloaded_copy(compare):
+@pytest.mark.parametrize(
+    "compare", [torch.sub, torch.Tensor.sub_, torch.dist, nn.functional.mse_loss, lambda a, b: a / b - 1]
+)
+@pytest.mark.parametrize("saved_as", [torch.bfloat16, torch.float32])
+def test_a_model_agrees_with_its_reloaded_copy(compare, saved_as):
     def program():
-        model, x = nn.Sequential(nn.Linear(8, 8), nn.Tanh()).bfloat16(), torch.randn(6, 8).bfloat16()
+        model, x = nn.Sequential(nn.Linear(8, 8), nn.Tanh()).bfloat16().to(saved_as), torch.randn(6, 8).to(saved_as)
         torch.save(model.state_dict(), file := io.BytesIO())
         (reloaded := copy.deepcopy(model)).load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
         assert compare(model(x), reloaded(x)).abs().max().item() == 0
 
     report = diagnosed(program, precision=True)
-    assert not report.findings and report.drifts[0].drift < 0.01
+    assert "precision_lost" not in str(report) and report.drifts[0].drift < 0.01
 
 
 def test_two_values_that_rounding_has_made_equal_are_still_a_finding():
@@ -182,4 +185,22 @@ def test_a_nan_that_a_choice_has_picked_is_not_passed_over():
         is_small = torch.rand(8).bfloat16() < torch.finfo(torch.bfloat16).eps ** -1
         torch.zeros(8).masked_fill(is_small, torch.nan).tolist()
 
-    assert "whether float32 has the NaN that is read at" in gaps_in(diagnosed(program, precision=True))[0]
+    assert "what made the NaN or inf that arrived at" in gaps_in(diagnosed(program, precision=True))[0]
+
+
+def test_an_expanded_tensor_may_be_written_in_parts():
+    def program():
+        rows = (torch.randn(1, 300).half() * 1.1).expand(5, 300)
+        rows[0, :3] = 1
+        rows[:, 5].fill_(2)
+        rows.tolist()
+
+    assert 0 < diagnosed(program, precision=True).drifts[0].drift < 0.001
+
+
+@needs("torch", ">=2.13")
+def test_the_settings_for_tf32_still_follow_their_parent_afterwards(monkeypatch):
+    diagnosed(lambda: torch.randn(8, 8).bfloat16() @ torch.randn(8, 8).bfloat16(), precision=True)
+    assert (torch.backends.fp32_precision, torch.backends.cudnn.conv.fp32_precision) == ("none", "tf32")
+    monkeypatch.setattr(torch.backends, "fp32_precision", "ieee")
+    assert torch.backends.cudnn.conv.fp32_precision == "ieee"

@@ -70,7 +70,11 @@ class Cause:
             self.wait()
 
     def has_vanished_in(self, call: OperatorCall) -> None:
-        """An operator has made a finite result from its consequences. In backward, another branch may keep them."""
+        """An operator has made a finite result from its consequences."""
+        self.has_been_used_up_by(call)
+
+    def has_been_used_up_by(self, call: OperatorCall) -> None:
+        """In backward, another branch may still have them."""
         self._gradients.difference_update(each.address for each in call.notes)
         if not (call.is_backward and self._gradients):
             self.stop_waiting()

@@ -67,6 +67,9 @@ class NonFiniteCheck(Check):
         takes_values = call.tags and (call.operator.name not in _FACTORIES or call.operator.is_in_place)
         trail = Trail.into(call) if takes_values else None
         dtype, can_be_first = output.dtype, _can_be_first(call, output)
+        if trail and call.is_backward and dtype is torch.bool:  # As where backward tests its forward's operand.
+            for cause in trail.causes:
+                cause.has_been_used_up_by(call)
         if not (trail or can_be_first) or dtype not in casting.FLOATS:
             return None
         if not output.numel():  # As from x[x.isfinite()].
@@ -100,7 +103,7 @@ class NonFiniteCheck(Check):
             return
         if trail := Trail.into(call):
             trail.report()
-        elif UNWRITTEN in call.tags:
+        elif UNWRITTEN in call.tags or (math.isnan(number) and self.state.notes.half_dtype):
             self.state.write(Unwatched(Gap.SOURCE_OF_A_NAN, str(self.state.location_of(call).site)))
 
     def _after_a_workers_batch(self, call: Call) -> None:
@@ -171,7 +174,7 @@ class NonFiniteCheck(Check):
             if is_a_part and result.notes.tag is not None and not storage_of(output).isfinite().all():
                 return
             # A finite part of a tensor shares its tag, and says nothing of the rest.
-            if call.operator.is_in_place or not all(map(math.isfinite, _peaks_of_inputs(call))):
+            if any(each is output for each in call.inputs) or not all(map(math.isfinite, _peaks_of_inputs(call))):
                 for cause in trail.causes:
                     cause.has_vanished_in(call)
             _tell_the_shadow(result, trail.causes)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -58,6 +60,8 @@ def cause_without_a_rerun(
 ) -> Cause | None:
     """For finite operands. In float16, an inf from those is an overflow, also where it cannot be measured."""
     if output.dtype is not torch.float16 or not output.isinf().any():
+        return None
+    if any(math.isinf(each) for each in call.by_name().values() if type(each) is float):
         return None
     return _reported_unless_in_backward(pending, UnmeasuredOverflow(*facts, FLOAT16_LIMIT, call.operator.is_atens))
 

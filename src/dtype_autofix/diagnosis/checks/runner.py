@@ -82,7 +82,9 @@ class CheckRunner:
             self._state.check_failed(error)
 
     def after_a_subclass(self, call: OperatorCall, returned: Tensor) -> None:
-        call.inputs, call.has_a_subclass = list(filter(is_plain, call.inputs)), True
+        """A subclass keeps its values in plain tensors among its attributes, so those stand for it."""
+        inner = [value for each in call.inputs for value in getattr(each, "__dict__", {}).values()]
+        call.inputs, call.has_a_subclass = list(filter(is_plain, [*call.inputs, *inner])), True
         notes = is_plain(returned) and self._state.notes.notes_for(returned)
         if (
             notes

@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from dtype_autofix.core.tensors import tensors_in
@@ -25,6 +26,7 @@ from dtype_autofix.recording.samples import sample_of
 _OVERWRITING = ("copy", "fill", "zero")
 _COPYING = ("embedding", "index", "index_select", "gather", "clone", "zeros", "zeros_like", "ones", "ones_like")
 _COMPARISONS = frozenset(["eq", "ne", "lt", "le", "gt", "ge"])
+_DIFFERENCES = frozenset(["sub", "div", "dist", "mse_loss", "smooth_l1_loss", "huber_loss"])
 _ADDING_A_MASK = ("add", "sub", "baddbmm", "addmm")
 _SCALERS_FLAG = "found_inf"
 """Whether a step is skipped is the program's choice."""
@@ -47,6 +49,7 @@ class ShadowedCall:
         self._histories: dict[int, History] = {}
         self._are_readable = True
         self._doubts: dict[int, Doubt] = {}
+        self._stand_ins: dict[int, Tensor] = {}
         for tensor in self._tensors:
             if (notes := state.notes.notes_for(tensor)) is None:
                 self._are_readable = False
@@ -86,7 +89,13 @@ class ShadowedCall:
     def before_op(self) -> None:
         """Keep what an in-place operator is about to overwrite."""
         self._earlier = [(each, shadow, shadow.sample_of_storage(each)) for each, shadow in self._shadowed.values()]
-        self._unseen_writes = [flag for each, shadow, _ in self._earlier for flag in shadow.adopt_unseen_writes(each)]
+        self._gaps = [
+            (Gap.WRITE_WITHOUT_OPERATOR, is_so)
+            for each, shadow, _ in self._earlier
+            for is_so in shadow.adopt_unseen_writes(each)
+        ]
+        if self._doubts and self._shadowed and self.call.operator.name in _DIFFERENCES:
+            self._give_copies_one_shadow()
         self._guards = [
             overflow_guards.before_a_replacement(each, shadow.view_for(each))
             for each, shadow, _ in (self._earlier if self.call.operator.name in overflow_guards.REPLACING else ())
@@ -117,7 +126,7 @@ class ShadowedCall:
         samples = [_samples_of(tensor, shadow) for _, tensor, shadow in made]
 
         fingerprints = (fingerprint for _, _, fingerprint in self._earlier)
-        values = yield [*fingerprints, *itertools.chain(*samples), *self._unseen_writes]
+        values = yield [*fingerprints, *itertools.chain(*samples), *(is_so for _, is_so in self._gaps)]
         stale = [tensor for (tensor, shadow, _), now in zip(self._earlier, values) if shadow.is_stale(now)]
         if stale:
             return (yield from self._follow_without(stale, [tensor for _, tensor, _ in made], returned))
@@ -132,10 +141,27 @@ class ShadowedCall:
         for tensor in targets:
             if not is_whole(tensor) and (kept := self._store.shadow_for(tensor)):
                 kept.keep_a_copy(tensor)
-        if any(remaining):
-            self._tables.cannot_watch(Gap.WRITE_WITHOUT_OPERATOR)
+        for gap, _ in itertools.compress(self._gaps, remaining):
+            self._tables.cannot_watch(gap)
             self._hand_on_doubts(results, is_taken_over=True)
         return None
+
+    def _give_copies_one_shadow(self) -> None:
+        """A model and its reloaded copy would agree in float32 too, although only one has shadows for its weights."""
+        inputs = self.call.inputs
+        loaded = sum(self._doubts.get(id(each)) is Doubt.ARRIVED_ROUNDED for each in inputs)
+        if len(inputs) != 2 or not loaded or inputs[0].shape != inputs[1].shape or inputs[0].device != inputs[1].device:
+            return
+        (first, second), is_chance_likely = inputs, loaded == 2 and inputs[0].numel() < _TOO_MANY_FOR_CHANCE
+        if (
+            first is not second
+            and first.dtype is second.dtype
+            and not is_chance_likely
+            and "out" not in self.call.kwargs
+        ):
+            are_equal = (first == second).all()
+            self._stand_ins[id(second)] = torch.where(are_equal, *map(self._wide_operand, inputs))
+            self._gaps += [(Gap.DIFFERENCE_OF_COPIES, are_equal)] * (loaded == 2)
 
     def _check_a_comparison(self, returned: Tensor) -> Reader:
         """The shadows follow the program's outcome. Where much of it is wrong, no drift that follows can be trusted."""
@@ -192,6 +218,8 @@ class ShadowedCall:
         }
 
     def _wide_operand(self, tensor: Tensor) -> Tensor:
+        if id(tensor) in self._stand_ins:
+            return self._stand_ins[id(tensor)]
         if shadowed := self._shadowed.get(id(tensor)):
             return shadowed[1].view_for(tensor)
         is_written = any(tensor is each for each in self.written)  # The program's own state is written only once.
@@ -243,8 +271,6 @@ class ShadowedCall:
             drift.adopt_where_only_the_shadow_failed(*pair)
             if name in _ADDING_A_MASK:
                 drift.adopt_masks(*pair)
-        if measured.error and not any(real) and self._compares_copies(sources):
-            return self._store.give_up(tensor)
         histories = [past for each in sources if (past := self._histories.get(id(each)))]
         if not measured.error and not (histories and measured.size) and is_whole(tensor):
             is_exact = is_ordinary and (len(real) == as_real(tensor).numel() or self._only_copies_exact_values())
@@ -259,17 +285,6 @@ class ShadowedCall:
         else:
             shadow.history.cause = shadow.history.cause or new.cause
         return None
-
-    def _compares_copies(self, sources: list[Tensor]) -> bool:
-        """Whether the operands are equal, and their shadows may differ only since one was loaded in half precision."""
-        loaded = sum(self._doubts.get(id(each)) is Doubt.ARRIVED_ROUNDED for each in sources)
-        if self.written or len(sources) != 2 or not loaded or sources[0].shape != sources[1].shape:
-            return False
-        if (loaded == 2 and sources[0].numel() < _TOO_MANY_FOR_CHANCE) or not (sources[0] == sources[1]).all():
-            return False
-        if loaded == 2:
-            self._tables.cannot_watch(Gap.DIFFERENCE_OF_COPIES)
-        return True
 
     def _only_copies_exact_values(self) -> bool:
         """Whether it has nothing to round, as an embedding has not. That saves a comparison of all the values."""

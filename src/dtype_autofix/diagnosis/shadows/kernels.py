@@ -20,7 +20,7 @@ _WITH_PRODUCTS = ("mm", "mv", "conv", "rnn", "attention", "linear", "dot", "cdis
 _PRECISION_SETTINGS = [("generic", "all")] + [
     (backend, kind) for backend in ("cuda", "mkldnn") for kind in ("all", "matmul", "conv", "rnn")
 ]
-"""Each takes its value from an earlier one, unless it has been set itself."""
+"""Each takes its value from an earlier one, unless it has been set itself. Setting it would end that for good."""
 
 
 def can_run(call: OperatorCall) -> bool:
@@ -56,7 +56,7 @@ def _without_tf32() -> Iterator[None]:
     with contextlib.ExitStack() as undo:
         if getter := getattr(torch._C, "_get_fp32_precision_getter", None):
             for backend, kind in _PRECISION_SETTINGS:
-                if (value := getter(backend, kind)) not in ("ieee", "none"):
+                if (value := getter(backend, kind)) != "ieee":
                     torch._C._set_fp32_precision_setter(backend, kind, "ieee")
                     undo.callback(torch._C._set_fp32_precision_setter, backend, kind, value)
         else:

@@ -32,14 +32,20 @@ class Outputs:
         tensors = [tensor for _, tensor in named_tensors_in(value)]
         if through != "loss" and any(map(self._store.shadow_for, tensors)):
             self._store.have_let_values_out = True
+            self._store.have_saved_values |= through == "save"
         self._add(Output(through, site := absolute(stack.users_site())), tensors)
-        if through not in ("save", "collective") and any(map(self._has_a_nan_in_doubt, tensors)):
-            self._tables.cannot_watch(Gap.NAN_IN_DOUBT, str(site))
+        if through not in ("save", "collective") and any(map(self._has_an_unexplained_nan, tensors)):
+            self._tables.cannot_watch(Gap.SOURCE_OF_A_NAN, str(site))
 
-    def _has_a_nan_in_doubt(self, tensor: Tensor) -> bool:
+    def _has_an_unexplained_nan(self, tensor: Tensor) -> bool:
         """Such as a constant that a comparison has picked. It has no row, since its shadow is NaN too."""
         notes = self._state.notes.notes_for(tensor)
-        is_suspect = notes and notes.doubt and type(notes.tag) is not Trail and tensor.dtype in casting.FLOATS
+        is_suspect = (
+            notes
+            and (notes.doubt or tensor.dtype in casting.HALVES)
+            and type(notes.tag) is not Trail
+            and tensor.dtype in casting.FLOATS
+        )
         return bool(is_suspect and not self._store.shadow_for(tensor) and tensor.isnan().any())
 
     def at_the_end_of_a_layer(self, layer: Any, returned: Any) -> None:

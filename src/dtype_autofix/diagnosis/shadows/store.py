@@ -64,7 +64,7 @@ class Shadow:
         self._fingerprint = _as_bytes(fingerprint)
         if self._copy is not None:
             with torch.inference_mode():
-                self._copy_of(as_real(tensor)).copy_(as_real(tensor))
+                self._copy_of(real := _without_repeats(as_real(tensor))).copy_(real)
 
     def is_stale(self, fingerprint: list[float]) -> bool:
         """NumPy, compiled code and custom kernels write to memory without an operator that the mode could see."""
@@ -112,6 +112,7 @@ class ShadowStore:
         self._notes, self._bytes_since_sweep = notes, 0
         self.have_let_values_out = False
         """Whether rounded values have gone where no shadow follows, such as into NumPy. They may come back."""
+        self.have_saved_values = False
 
     def shadow_for(self, tensor: Tensor) -> Shadow | None:
         shadow = notes.shadow if (notes := self._notes.notes_for(tensor)) else None
@@ -160,7 +161,7 @@ class ShadowStore:
         """That of a tensor which no followed operator has made."""
         if notes.tag is UNWRITTEN:
             return Doubt.NONE
-        if tensor.dtype in WIDER:
+        if tensor.dtype in WIDER or (self.have_saved_values and tensor.is_floating_point()):
             return Doubt.ARRIVED_ROUNDED
         return Doubt.TAKEN_OVER if self.have_let_values_out else Doubt.NONE
 
