@@ -164,7 +164,7 @@ def _running_variance_overflow(found: findings.RunningVarianceOverflow) -> Wordi
 def _not_a_number(found: findings.NotANumber) -> Wording:
     may_be = f"Earlier rounding to {found.half_dtype} may be the cause"
     verdict = {
-        Evidence.NO_HALF_PRECISION: "The program has used no half precision so far, so this is not the dtype's fault.",
+        Evidence.NO_HALF_PRECISION: "No half-precision value has been seen so far, so this is not the dtype's fault.",
         Evidence.NAN_SHADOW: "Its float32 shadow is NaN too, so this is not the dtype's fault.",
         Evidence.NO_SHADOWS: f"{may_be}: run diagnose --precision to find out.",
         Evidence.DOUBTFUL_SHADOW: f"{may_be}. The shadows cannot tell, since they have had to take over values "

@@ -10,10 +10,10 @@ from torch.utils.data import get_worker_info
 
 from dtype_autofix.core.tensors import base_of
 from dtype_autofix.diagnosis import operators
-from dtype_autofix.diagnosis.checks import batch_origins, evidence, overflow
+from dtype_autofix.diagnosis.checks import batch_origins
 from dtype_autofix.diagnosis.checks.base import Check, Result
 from dtype_autofix.diagnosis.checks.causes import Cause, PendingCauses, Trail
-from dtype_autofix.diagnosis.checks.scalers import LossScalers
+from dtype_autofix.diagnosis.checks.new_causes import NewCauses, peak_of, peaks_of_inputs
 from dtype_autofix.diagnosis.notes import UNWRITTEN
 from dtype_autofix.diagnosis.operators import Operator, OperatorCall
 from dtype_autofix.diagnosis.plain_tensors import is_whole, named_tensors_in, storage_of
@@ -21,7 +21,7 @@ from dtype_autofix.diagnosis.reads import Reader
 from dtype_autofix.diagnosis.state import SharedState
 from dtype_autofix.intercept.calls import AFTER, Call
 from dtype_autofix.numerics import casting
-from dtype_autofix.recording.findings import Gap, InfFromRounding, NotANumber, Unwatched
+from dtype_autofix.recording.findings import Gap, InfFromRounding, Unwatched
 
 # These take no values from their operands, so an inf or a NaN in their results was asked for.
 _FACTORY_NAMES = """
@@ -43,7 +43,7 @@ class NonFiniteCheck(Check):
 
     def __init__(self, state: SharedState, pending: PendingCauses) -> None:
         super().__init__(state)
-        self._pending, self._scalers = pending, LossScalers(state.session)
+        self._pending, self._new_causes = pending, NewCauses(state, pending, self.facts_of)
         for fetcher in batch_origins.FETCHERS:
             state.session.add(fetcher, "fetch", AFTER, self._after_a_workers_batch, lambda *_: bool(get_worker_info()))
 
@@ -84,7 +84,7 @@ class NonFiniteCheck(Check):
         """An inf in float32 or bfloat16 is often meant, so it counts only where a shadow can show otherwise."""
         [total] = yield [result.tensor.sum()]
         if total != total or (result.notes.shadow and math.isinf(total)):
-            peak = _peak_of(result.tensor)  # inf and -inf add up to NaN too.
+            peak = peak_of(result.tensor)  # inf and -inf add up to NaN too.
             if not math.isfinite(peak):
                 self._follow(call, result, None, math.isnan(peak), can_be_first=True)
 
@@ -118,7 +118,7 @@ class NonFiniteCheck(Check):
     ) -> None:
         """Tag a result that holds inf or NaN with its causes, old or new."""
         causes = trail.causes if trail else ()
-        if can_be_first and not _explains(trail) and (cause := self._new_cause(call, result, trail, has_nan)):
+        if can_be_first and (cause := self._new_causes.of(call, result, trail, has_nan)):
             for earlier in causes:
                 if isinstance(earlier.symptom, InfFromRounding):  # The new finding tells of that too.
                     earlier.stop_waiting()
@@ -133,40 +133,6 @@ class NonFiniteCheck(Check):
                 cause.report()
         _tell_the_shadow(result, causes)
 
-    def _new_cause(self, call: OperatorCall, result: Result, trail: Trail | None, has_nan: bool) -> Cause | None:
-        peaks, output = _peaks_of_inputs(call), result.tensor
-        has_come_in = any(map(math.isnan, peaks))
-        if (has_come_in and trail) or any(each != each for each in call.args if type(each) is float):
-            return None
-        if call.sum_before is not None and not math.isfinite(call.sum_before.item()):
-            return None
-        if math.inf in peaks and not has_nan and output.dtype is not torch.float16:  # Such as a mask.
-            return None
-        facts, is_finite = self.facts_of(call, result), all(map(math.isfinite, peaks))
-        if self.state.locator.is_in_a_repair() or self._scalers.is_expected_overflow(not is_finite, facts[0]):
-            return Cause(self._pending, None)
-        if has_come_in or (not is_finite and _reads_what_a_kernel_wrote(call)):
-            return Cause(self._pending, Unwatched(Gap.SOURCE_OF_A_NAN, str(facts[0].site)))
-        if has_nan or output.dtype is torch.float16:
-            if (wide := overflow.result_in_float32(call, result)) is not None:
-                cause = overflow.cause_of(call, output, wide, facts, self._pending, is_finite)
-            else:
-                cause = overflow.cause_without_a_rerun(call, output, facts, self._pending) if is_finite else None
-            if cause:
-                return cause
-        earlier = [each.symptom for each in trail.causes] if trail else []
-        if has_nan and all(isinstance(each, InfFromRounding) for each in earlier):
-            shown, half_dtype, blame = evidence.for_a_nan(self.state, call, result)
-            blame = earlier[0].blame if blame and earlier else blame
-            return Cause(self._pending, NotANumber(*facts, shown, half_dtype, blame))
-        if (
-            is_finite
-            and not trail
-            and (blame := evidence.blame_if_finite_in_float32(self.state, output, output.isinf()))
-        ):
-            return Cause(self._pending, InfFromRounding(*facts, blame))
-        return None
-
     def _after_a_finite_result(self, call: OperatorCall, result: Result, trail: Trail) -> None:
         """An epsilon that is 0, or a division by inf, leaves zeros from which a NaN may soon follow."""
         output, is_a_part = result.tensor, call.operator.is_in_place and not is_whole(result.tensor)
@@ -174,7 +140,7 @@ class NonFiniteCheck(Check):
             if is_a_part and result.notes.tag is not None and not storage_of(output).isfinite().all():
                 return
             # A finite part of a tensor shares its tag, and says nothing of the rest.
-            if any(each is output for each in call.inputs) or not all(map(math.isfinite, _peaks_of_inputs(call))):
+            if any(each is output for each in call.inputs) or not all(map(math.isfinite, peaks_of_inputs(call))):
                 for cause in trail.causes:
                     cause.has_vanished_in(call)
             _tell_the_shadow(result, trail.causes)
@@ -192,12 +158,6 @@ def _tell_the_shadow(result: Result, causes: tuple[Cause, ...]) -> None:
 def _has_reached_a_weight(call: OperatorCall) -> bool:
     tagged = (tensor for tensor, notes in zip(call.inputs, call.notes) if type(notes.tag) is Trail)
     return any(isinstance(base_of(each), torch.nn.Parameter) for each in tagged)
-
-
-def _reads_what_a_kernel_wrote(call: OperatorCall) -> bool:
-    """Triton and C++ extensions fill `torch.empty` through its address."""
-    unwritten = (tensor for tensor, tag in zip(call.inputs, call.tags) if tag is UNWRITTEN)
-    return any(not math.isfinite(_peak_of(each)) for each in unwritten if each is not call.unread_input())
 
 
 def _is_harmless(call: OperatorCall) -> bool:
@@ -226,28 +186,3 @@ def _can_be_first(call: OperatorCall, output: Tensor) -> bool:
         is_narrowed = output.dtype is torch.float16 and call.inputs[-1].dtype is not torch.float16
         return is_narrowed and not (call.tags and call.tags[-1] is UNWRITTEN)
     return not call.operator.is_in_place or call.overwritten is not None or call.sum_before is not None
-
-
-def _peak_of(tensor: Tensor) -> float:
-    """The largest magnitude, which is NaN if the tensor has one."""
-    return tensor.abs().max().item() if tensor.numel() else 0.0
-
-
-def _peaks_of_inputs(call: OperatorCall) -> list[float]:
-    """Of those that go into the result. An attention mask only hides some of them."""
-    inputs, left_out = call.inputs, call.tensors_called(["attn_mask", "attn_bias"])
-    if call.unread_input() is not None:
-        inputs = inputs[1:]
-    elif call.operator.is_in_place:
-        inputs = inputs[1:] if call.overwritten is None else [call.overwritten, *inputs[1:]]
-    peaks = [
-        (_peak_of(each), any(each is mask for mask in left_out)) for each in inputs if each.dtype in casting.FLOATS
-    ]
-    return [peak for peak, is_a_mask in peaks if not (is_a_mask and peak == math.inf)]
-
-
-def _explains(trail: Trail | None) -> bool:
-    """Whether the operands hold an inf or a NaN that is known, so that all that follows is put down to that."""
-    if trail is None or trail.steps_as_zeros:
-        return False
-    return any(each.is_settled or isinstance(each, overflow.GradientOverflow) for each in trail.causes)

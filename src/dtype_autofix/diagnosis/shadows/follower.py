@@ -15,7 +15,7 @@ from dtype_autofix.diagnosis.notes import UNWRITTEN, Doubt, address_of
 from dtype_autofix.diagnosis.operators import OperatorCall
 from dtype_autofix.diagnosis.plain_tensors import is_whole
 from dtype_autofix.diagnosis.reads import Reader
-from dtype_autofix.diagnosis.shadows import drift, history, kernels, overflow_guards
+from dtype_autofix.diagnosis.shadows import doubts, drift, history, kernels, overflow_guards
 from dtype_autofix.diagnosis.shadows.history import History
 from dtype_autofix.diagnosis.shadows.store import WIDER, Shadow, ShadowStore, as_real, can_have_a_shadow
 from dtype_autofix.diagnosis.shadows.table import DriftTables
@@ -26,11 +26,9 @@ from dtype_autofix.recording.samples import sample_of
 _OVERWRITING = ("copy", "fill", "zero")
 _COPYING = ("embedding", "index", "index_select", "gather", "clone", "zeros", "zeros_like", "ones", "ones_like")
 _COMPARISONS = frozenset(["eq", "ne", "lt", "le", "gt", "ge"])
-_DIFFERENCES = frozenset(["sub", "div", "dist", "mse_loss", "smooth_l1_loss", "huber_loss"])
 _ADDING_A_MASK = ("add", "sub", "baddbmm", "addmm")
 _SCALERS_FLAG = "found_inf"
 """Whether a step is skipped is the program's choice."""
-_TOO_MANY_FOR_CHANCE = 16
 _NUDGE = 2.0**-20
 """About the error that a float32 value has gathered."""
 
@@ -55,22 +53,14 @@ class ShadowedCall:
                 self._are_readable = False
                 continue
             if notes.doubt is None:
-                notes.doubt = shadows.first_doubt_of(tensor, notes)
-            if notes.tag is UNWRITTEN and self._is_from_a_kernel(tensor):
+                notes.doubt = doubts.at_first_sight(tensor, notes, shadows)
+            if notes.tag is UNWRITTEN and doubts.is_from_a_kernel(tensor, call, self.written):
                 tables.cannot_watch(Gap.WRITE_WITHOUT_OPERATOR)
                 notes.doubt = Doubt.TAKEN_OVER
             if notes.doubt:
                 self._doubts[id(tensor)] = notes.doubt
             if (shadow := notes.shadow) and shadow.fits(tensor):
                 self._shadowed[id(tensor)], self._histories[id(tensor)] = (tensor, shadow), shadow.history
-
-    def _is_from_a_kernel(self, unwritten: Tensor) -> bool:
-        """Whether the call computes with half-precision memory that no operator has written. Triton fills it unseen."""
-        call, name = self.call, self.call.operator.name
-        if unwritten.dtype not in WIDER or not unwritten.numel() or name.endswith("_like") or name.startswith("new_"):
-            return False
-        is_moved = name in operators.CASTS or name in operators.MOVING
-        return not is_moved and all(unwritten is not each for each in (*self.written, call.unread_input()))
 
     def history_of(self, tensor: Tensor) -> History | None:
         return self._histories.get(id(tensor))
@@ -94,7 +84,7 @@ class ShadowedCall:
             for each, shadow, _ in self._earlier
             for is_so in shadow.adopt_unseen_writes(each)
         ]
-        if self._doubts and self._shadowed and self.call.operator.name in _DIFFERENCES:
+        if self._doubts and self._shadowed and self.call.operator.name in doubts.DIFFERENCES:
             self._give_copies_one_shadow()
         self._guards = [
             overflow_guards.before_a_replacement(each, shadow.view_for(each))
@@ -150,17 +140,9 @@ class ShadowedCall:
         """A model and its reloaded copy would agree in float32 too, although only one has shadows for its weights."""
         inputs = self.call.inputs
         loaded = sum(self._doubts.get(id(each)) is Doubt.ARRIVED_ROUNDED for each in inputs)
-        if len(inputs) != 2 or not loaded or inputs[0].shape != inputs[1].shape or inputs[0].device != inputs[1].device:
-            return
-        (first, second), is_chance_likely = inputs, loaded == 2 and inputs[0].numel() < _TOO_MANY_FOR_CHANCE
-        if (
-            first is not second
-            and first.dtype is second.dtype
-            and not is_chance_likely
-            and "out" not in self.call.kwargs
-        ):
-            are_equal = (first == second).all()
-            self._stand_ins[id(second)] = torch.where(are_equal, *map(self._wide_operand, inputs))
+        if doubts.may_compare_copies(self.call, loaded):
+            are_equal = (inputs[0] == inputs[1]).all()
+            self._stand_ins[id(inputs[1])] = torch.where(are_equal, *map(self._wide_operand, inputs))
             self._gaps += [(Gap.DIFFERENCE_OF_COPIES, are_equal)] * (loaded == 2)
 
     def _check_a_comparison(self, returned: Tensor) -> Reader:
@@ -183,11 +165,7 @@ class ShadowedCall:
         for tensor in (*results, *self.written) if self.written else results:
             if (notes := self._state.notes.notes_for(tensor)) is None:
                 return False
-            # Integers and booleans have no shadows, so they are the program's choices.
-            is_inexact = self._shadowed or tensor.dtype in WIDER
-            is_a_choice = is_inexact and (is_taken_over or not can_have_a_shadow(tensor))
-            kept = notes.doubt if notes.doubt and not is_whole(tensor) else Doubt.NONE
-            notes.doubt = doubt or kept or (Doubt.TAKEN_OVER if is_a_choice else Doubt.NONE)
+            doubts.hand_on(doubt, tensor, notes, bool(self._shadowed), is_taken_over)
         return True
 
     def _can_be_followed(self) -> bool:

@@ -157,14 +157,6 @@ class ShadowStore:
         for notes in self._notes.all():
             notes.shadow, notes.doubt = None, notes.doubt or Doubt.TAKEN_OVER
 
-    def first_doubt_of(self, tensor: Tensor, notes: Notes) -> Doubt:
-        """That of a tensor which no followed operator has made."""
-        if notes.tag is UNWRITTEN:
-            return Doubt.NONE
-        if tensor.dtype in WIDER or (self.have_saved_values and tensor.is_floating_point()):
-            return Doubt.ARRIVED_ROUNDED
-        return Doubt.TAKEN_OVER if self.have_let_values_out else Doubt.NONE
-
     def _add(self, notes: Notes, shadow: Shadow) -> Shadow:
         """Also free the shadows of freed tensors in good time."""
         notes.shadow = shadow
