@@ -40,11 +40,10 @@ def install() -> None:
     # A patch's folder is named <library>_<fault>, so the libraries are known without importing any patch.
     _watched.update(name.partition("_")[0] for name in os.listdir(_patches_folder()) if name[0] not in "_.")
     sys.meta_path.insert(0, _finder)
-    if session.startswith("fix:"):  # Before the program starts, so that its own seeds win.
-        from dtype_autofix.fix import seeds
+    if session.startswith("fix:"):
+        from dtype_autofix.fix import launch
 
-        seeds.seed_python()
-        _watched.add("numpy.random")
+        _watched.update(launch.begin())
     if not _watched.isdisjoint(sys.modules):
         _hand_to_engine(None)
 

@@ -42,9 +42,9 @@ def _start(settings: Settings) -> None:
     engine.when_imported("torch", _register_wrappers)
     if request := settings.session:
         if request.kind == "fix":
-            from dtype_autofix.fix import seeds
+            from dtype_autofix.fix import launch
 
-            engine.when_imported("numpy.random", seeds.seed_numpy)
+            launch.watch()
         engine.when_imported("torch", lambda torch: _open_session(request))
 
 

@@ -7,7 +7,7 @@ import shlex
 import shutil
 import subprocess
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from dtype_autofix.cli import signals
 from dtype_autofix.cli.errors import UsageError
@@ -29,14 +29,14 @@ def command_in(words: list[str], name: str) -> list[str]:
     return command
 
 
-def run(command: list[str], kind: str, variables: Mapping[str, str] = {}, stdout: int | None = None) -> Outcome:
-    """Run a command. Each of its processes opens a session of this kind when it imports torch."""
+def run(command: list[str], kind: str, variables: Mapping[str, str] = {}, **options: Any) -> Outcome:
+    """Run a command, with Popen's `options`. Each of its processes opens a session of this kind as it imports torch."""
     with RecordFolder.temporary() as folder:
         environment = {**os.environ, **variables, settings.SESSION_VARIABLE: f"{kind}:{folder.path}"}
         try:
             # Windows would look beside the base Python first, and find that before the environment's.
-            program = shutil.which(command[0]) or command[0]
-            child = subprocess.Popen([program, *command[1:]], env=environment, stdout=stdout, close_fds=False)
+            program = shutil.which(command[0], path=environment.get("PATH")) or command[0]
+            child = subprocess.Popen([program, *command[1:]], env=environment, close_fds=False, **options)
         except OSError as error:
             raise UsageError(_why_not(command, error)) from None
         with signals.forwarded_to(child) as received:
@@ -45,6 +45,8 @@ def run(command: list[str], kind: str, variables: Mapping[str, str] = {}, stdout
 
 
 def _why_not(command: list[str], error: OSError) -> str:
+    if command[0].endswith(".ipynb"):
+        return f"{command[0]!r} is a notebook, and not a command. `fix` does not edit a notebook's cells."
     if command[0].endswith(".py") and os.path.isfile(command[0]):
         return f"{command[0]!r} is a script, and not a command. Give the command: python {shlex.join(command)}"
     return f"cannot run {command[0]!r}: {error.strerror}."

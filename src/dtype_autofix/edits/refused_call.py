@@ -19,18 +19,28 @@ from dtype_autofix.source import layers, stack, statements
 _NO_ARGUMENT: list[Any] = [None]
 
 
+class RefusedCall(NamedTuple):
+    """The user's expression that has led to a refusal. It holds a frame's variables, so it must not be kept."""
+
+    scope: Scope
+    arguments: list[Argument]
+    odd: list[tuple[Cast, Any]]
+    """Each changed operand with its argument, or with None if it has none."""
+    layer: Any
+    """The one that the user called, if any."""
+    is_direct: bool
+    """Whether only torch's function or one of its layers stands between the expression and the operator."""
+
+
 class Correction(NamedTuple):
     edits: tuple[Edit, ...]
-    casts_at_the_operator: bool
-    """Whether it does just what the repair did. Otherwise it casts an argument of a call into a library."""
     scope: Scope
     odd_arguments: list[Argument]
     layer: Any
-    """The one that the user called, if any."""
 
 
-def find(changed: list[Cast], always_relative: bool = False) -> Correction | None:
-    """Find the edits for a repair, in the user's nearest frame or its caller. None unless each operand has one."""
+def locate(changed: list[Cast]) -> RefusedCall | None:
+    """Find where a repair's operands are written, in the user's nearest frame or its caller."""
     for index, frame in enumerate(itertools.islice(filter(stack.is_users, stack.frames()), 2)):
         scope, callee = Scope(frame), stack.callee_of(frame)
         if scope.node is None or callee is None:
@@ -42,9 +52,14 @@ def find(changed: list[Cast], always_relative: bool = False) -> Correction | Non
             choose = odd_arguments.on_the_way_to_numpy
         pairs = [(cast, each) for cast in changed for each in choose(cast, written, layer) or _NO_ARGUMENT]
         if not any(argument and argument.node is None for _, argument in pairs):  # Otherwise, they are the caller's.
-            edits = _edits(scope, pairs, layer, is_direct, always_relative)
-            odd = [argument for _, argument in pairs if argument]
-            return Correction(edits, is_direct, scope, odd, layer) if edits else None
+            return RefusedCall(scope, written, pairs, layer, is_direct)
+    return None
+
+
+def find(changed: list[Cast], always_relative: bool = False) -> Correction | None:
+    """Find the short edits for a repair. None unless each operand has one."""
+    if (call := locate(changed)) and (edits := short_edits(call, always_relative)):
+        return Correction(edits, call.scope, [argument for _, argument in call.odd if argument], call.layer)
     return None
 
 
@@ -72,9 +87,9 @@ def _is_for_an_array(frames: list[FrameType]) -> bool:
     return any(frame.f_code.co_name == "__array__" for frame in frames)
 
 
-def _edits(
-    scope: Scope, pairs: list[tuple[Cast, Any]], layer: Any, is_direct: bool, always_relative: bool
-) -> tuple[Edit, ...]:
+def short_edits(call: RefusedCall, always_relative: bool = False) -> tuple[Edit, ...]:
+    """The edits that are right for this very call. Another caller of the same line may need it as it is."""
+    scope, _, pairs, layer, is_direct = call
     edits = []
     for cast, argument in pairs:
         template = cast.template() if not is_direct or cast.is_done_by_its_template() else ""

@@ -18,6 +18,7 @@ class Scope:
 
     def __init__(self, frame: FrameType) -> None:
         statement, code = Statement.of(frame), frame.f_code
+        self.line, self.instruction = frame.f_lineno, frame.f_lasti
         self.file, self.lines = code.co_filename, expressions.lines_of(statement)
         self.node = expressions.running_in(statement) or expressions.node_in(statement)
         self.locals = stack.variables_of(frame)
@@ -36,7 +37,10 @@ class Scope:
         """Put a template around a node. It may hold `{dtype}`, which is given as code, and `{torch}`, the module."""
         if template.count("{}") > 1 and self.value_of(node) is lookups.UNKNOWN:  # It would be computed twice.
             return None
-        template = template.replace("{dtype}", dtype)
+        return self.wrap(node, template.replace("{dtype}", dtype))
+
+    def wrap(self, node: Any, template: str) -> Edit | None:
+        """Like `edit`, for a template that has no `{dtype}`, and that runs the node only once."""
         name = next((name for name, value in self.variables.items() if value is sys.modules["torch"]), None)
         needs_torch = name is None and "{torch}" in template
         if needs_torch and "torch" in self.variables:

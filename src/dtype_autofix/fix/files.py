@@ -28,7 +28,6 @@ class SkipReason(enum.Enum):
     READ_ONLY = enum.auto()
     HARD_LINKS = enum.auto()
     CHANGED = enum.auto()
-    CHANGED_WITH_EDITS = enum.auto()
     UNREADABLE = enum.auto()
     OTHER_TEXT = enum.auto()
     UNWRITABLE_EDITS = enum.auto()
@@ -45,9 +44,8 @@ class SourceFiles:
         self.folder, self._start = folder.resolve(), time.time_ns()
         self.originals: dict[Path, bytes] = {}
         self.texts: dict[Path, bytes] = {}
-        """What each file holds, unless someone else has changed it."""
+        """Each file's text with the edits that have been verified."""
         self.skipped: dict[Path, Skip] = {}
-        self.were_changed_by_others = False
 
     def can_edit(self, edit: Edit) -> bool:
         path = Path(edit.file).resolve()
@@ -84,33 +82,22 @@ class SourceFiles:
         results = {}
         for path, own in by_file.items():
             try:
-                if self._is_as_we_left_it(path):
-                    results[path] = splicing.apply(self.texts[path], {edit._replace(file="") for edit in own})
+                results[path] = splicing.apply(self.texts[path], {edit._replace(file="") for edit in own})
             except splicing.OtherTextError:
                 self.skipped[path] = Skip(SkipReason.OTHER_TEXT)
             except (SyntaxError, UnicodeError) as error:
                 self.skipped[path] = Skip(SkipReason.UNWRITABLE_EDITS, str(error))
         return results
 
-    def _is_as_we_left_it(self, path: Path) -> bool:
-        with contextlib.suppress(OSError):
-            if path.read_bytes() == self.texts[path]:
-                return True
-        self.were_changed_by_others = True
-        has_edits = self.texts[path] != self.originals[path]
-        self.skipped[path] = Skip(SkipReason.CHANGED_WITH_EDITS if has_edits else SkipReason.CHANGED)
-        return False
-
-    def write(self, texts: Mapping[Path, bytes]) -> None:
-        for path, text in texts.items():
-            if text != self.texts[path] and self._is_as_we_left_it(path):
-                _replace(path, text)
-                self.texts[path] = text
-
-    def look_for_changes(self) -> None:
-        """Skip each file that was saved during the last run, which therefore has not verified it."""
-        for path in self.texts.keys() - self.skipped.keys():
-            self._is_as_we_left_it(path)
+    def write(self) -> bool:
+        """Write the edited files. They have been verified together, so none is written if one has changed meanwhile."""
+        with contextlib.ExitStack() as cleanup:
+            ready = {path: cleanup.enter_context(_beside(path, text)) for path, text in self.changed().items()}
+            saved_meanwhile = [path for path in ready if path.read_bytes() != self.originals[path]]
+            self.skipped.update(dict.fromkeys(saved_meanwhile, Skip(SkipReason.CHANGED)))
+            for path, new in ready.items() if not saved_meanwhile else ():
+                os.replace(new, path)
+        return not saved_meanwhile
 
     def changed(self) -> dict[Path, bytes]:
         """The text of each file that has been edited."""
@@ -127,8 +114,9 @@ class SourceFiles:
             yield line if line.endswith(b"\n") else line + b"\n\\ No newline at end of file\n"
 
 
-def _replace(path: Path, text: bytes) -> None:
-    """Write a file atomically, and keep its owner and mode."""
+@contextlib.contextmanager
+def _beside(path: Path, text: bytes) -> Iterator[str]:
+    """Write a temporary file that can take the place of `path`, with its owner and mode."""
     descriptor, name = tempfile.mkstemp(dir=path.parent, prefix=".dtype-autofix-")
     try:
         with open(descriptor, "wb") as file:
@@ -138,6 +126,6 @@ def _replace(path: Path, text: bytes) -> None:
         with contextlib.suppress(OSError, AttributeError):  # Only root can keep another's file theirs.
             os.chown(name, path.stat().st_uid, path.stat().st_gid)
         shutil.copymode(path, name)
-        os.replace(name, path)
+        yield name
     finally:
         Path(name).unlink(missing_ok=True)

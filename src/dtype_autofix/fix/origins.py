@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Callable, Collection, Iterable
 
-from dtype_autofix.edits.edit import Edit
 from dtype_autofix.fix.records import ValueId
 from dtype_autofix.fix.runs import RecordedValue
 
@@ -17,24 +15,17 @@ class OriginSearch:
         self,
         values: dict[ValueId, RecordedValue],
         dtype: str,
-        models: Collection[str],
-        can_edit: Callable[[Edit], bool],
+        odd_values: Iterable[ValueId | None],
+        has_an_edit: Callable[[ValueId], object],
     ) -> None:
         self._parents = {
             key: {None if (parent, dtype) in value.casts_that_end else parent for parent in value.parents}
             for key, value in values.items()
         }
-        needed = self.with_ancestors(key for key, value in values.items() if dtype in value.ruled_out)
-        # A cast of an expression that also makes a third dtype would change that one too.
-        other_dtypes = Counter((key.call, key.role) for key in values if key.dtype != dtype)
-        self.candidates = {
-            key: candidate
-            for key, value in values.items()
-            if key not in needed and other_dtypes[key.call, key.role] <= 1
-            for candidate in reversed(value.candidates)
-            if candidate.dtype == dtype and candidate.model in ("", *models) and can_edit(candidate.edit)
-        }
-        """The edit for each value that may safely be given the dtype."""
+        self.needed = needed = self.with_ancestors(key for key, value in values.items() if dtype in value.ruled_out)
+        """The values that some use needs as they are."""
+        self.candidates = set(filter(has_an_edit, self.with_ancestors(odd_values) - needed))
+        """The values that may safely be given the dtype."""
         # A value is in reach if it has an edit, or all its parents are. Layers in a loop are their own ancestors.
         self._in_reach = set(values).difference(needed)
         while lost := {

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import enum
 from typing import NamedTuple
 
 from dtype_autofix.core.callsites import CallSite
 from dtype_autofix.core.events import Fault
 from dtype_autofix.edits.edit import Edit
 from dtype_autofix.recording.records import Location
+
+GIVE_AN_ARRAY = ("numpy", "__array__")
 
 
 class CallId(NamedTuple):
@@ -21,6 +24,10 @@ class CallId(NamedTuple):
     @property
     def site(self) -> CallSite:
         return self.location.site
+
+
+Instruction = tuple[CallSite, int]
+"""A line of the user's, and an offset in its bytecode."""
 
 
 class ValueId(NamedTuple):
@@ -84,15 +91,66 @@ class WarningAnnounced(NamedTuple):
     notice: Fault
 
 
+class Form(enum.IntEnum):
+    """How an edit at a call is written, from the shortest to the one that assumes the least."""
+
+    SHORT = 0
+    """As in a notice. It needs the line to have no other callers and paths than those that ran."""
+    STOCK_LAYER = 1
+    """It reads the dtype of the called layer, which has to be of one class for every caller."""
+    GUARDED = 2
+    """It does nothing wherever the call worked before, unless the function is scripted."""
+    SCRIPTABLE = 3
+
+
 class EditsAtTheCall(NamedTuple):
     """The edits that do a repair at the refused call, or at the user's call into the library that made it."""
 
     fault: FaultId
     edits: tuple[Edit, ...]
-    is_relative: bool = False
-    """Whether they read each float dtype from a tensor."""
+    form: Form
+    dtype: str
+    """The one that they cast to, or "" where they do more than cast."""
+    instruction: Instruction
+    narrows: bool = False
+    """Whether they narrow the operands that the repair has left as they were, where it widened the others."""
     is_before_a_library: bool = False
     """Whether they cast earlier than the repair did."""
+    layer_classes: tuple[str, ...] = ()
+    """For `Form.STOCK_LAYER`: those of the called layer, and of the one in it whose weight is read."""
+
+
+class Obstacle(enum.Enum):
+    """Why a fault has no edit."""
+
+    OTHER_CALLERS = enum.auto()
+    VARYING_REPAIR = enum.auto()
+    LOST_WRITE = enum.auto()
+
+
+class EditsRuledOut(NamedTuple):
+    call: CallId
+    obstacle: Obstacle
+
+
+class WidenedResult(NamedTuple):
+    """A repair has widened some operands, so its result is wider than `dtype`, which those had."""
+
+    fault: FaultId
+    value: ValueId
+    dtype: str
+
+
+class UnrepairedCall(NamedTuple):
+    """An instruction of the user's has called torch or a layer, and needed no repair that time."""
+
+    instruction: Instruction
+
+
+class LinesRan(NamedTuple):
+    """The user's lines on the stack, the first time that a process makes a call."""
+
+    sites: tuple[CallSite, ...]
 
 
 class RunningModels(NamedTuple):
@@ -105,8 +163,6 @@ class OddOperands(NamedTuple):
 
     fault: FaultId
     values: tuple[ValueId | None, ...] = (None,)
-    positions: tuple[int, ...] = ()
-    """Among the tensors of the call."""
     wanted_dtype: str | None = None
     """None unless a plain cast is all that they need."""
     are_too_wide: bool = False
@@ -121,20 +177,27 @@ class CallReached(NamedTuple):
 
 
 class TensorSample(NamedTuple):
-    """Some values of a tensor at the first time that a process makes a call."""
+    """Some values of a tensor that leaves torch, or of the result of a call that is repaired or edited."""
 
     call: CallId
-    rank: int
-    position: int
+    place: tuple[int, ...]
+    """The process's seed and rank, how often it has made the call, and the tensor's position."""
     columns: tuple[tuple[float, ...], ...]
     """For a table of a few features, the values of each. Any other tensor counts as one column."""
-    is_data: bool = False
-    """Whether the call has made it from no tensor. No edit can change that, so it shows if two runs are comparable."""
 
 
-class Seed(NamedTuple):
-    rank: int
-    seed: int
+class ProcessStarted(NamedTuple):
+    pid: int
+
+
+class ProcessEnded(NamedTuple):
+    """It has come to its end, or the program has stopped it, as a pool does with its workers."""
+
+    pid: int
+
+
+class TracingFailed(NamedTuple):
+    """A part of `fix` has raised, so some use of a value may not have been seen."""
 
 
 class UncaughtError(NamedTuple):
@@ -142,4 +205,5 @@ class UncaughtError(NamedTuple):
     """Its class and the first line of its message."""
     sites: tuple[CallSite, ...]
     time: float
-    is_of_a_thread: bool = False
+    may_be_handled: bool = False
+    """pytest leaves the error of a test behind as the interpreter does, even one that was expected."""

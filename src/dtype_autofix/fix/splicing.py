@@ -6,6 +6,7 @@ import ast
 import codecs
 import io
 import tokenize
+import warnings
 from collections.abc import Collection
 from typing import NamedTuple
 
@@ -42,7 +43,9 @@ def apply(source: bytes, edits: Collection[Edit]) -> EditedSource:
     result = b"".join(raw)
     for splice in sorted(splices, key=lambda each: each.start)[::-1]:
         result = result[: offset(splice.start)] + splice.text.encode(encoding) + result[offset(splice.end) :]
-    ast.parse(mark + result)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        compile(mark + result, "the edited file", "exec", dont_inherit=True)  # `ast.parse` lets a misplaced := pass.
     return EditedSource(mark + result, added)
 
 

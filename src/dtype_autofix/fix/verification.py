@@ -1,18 +1,18 @@
-"""Compares the runs before and after some edits, and tells which of the edits have to be reverted."""
+"""Compares the runs before and after some edits, and tells which of the edits have to be dropped."""
 
 from __future__ import annotations
 
 import enum
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from dtype_autofix.core.callsites import CallSite
-from dtype_autofix.edits.edit import Edit
 from dtype_autofix.fix import plan
 from dtype_autofix.fix.plan import Choices, Placement
-from dtype_autofix.fix.records import CallId, CallReached, FaultId, Seed, TensorSample
+from dtype_autofix.fix.project.safety import Project
+from dtype_autofix.fix.records import CallId, CallReached, FaultId, TensorSample
 from dtype_autofix.fix.runs import RecordedRun
 
 # Of the root mean square. A right edit can move a small bfloat16 model's logits by over 1%.
@@ -24,7 +24,7 @@ class Problem(enum.Enum):
     NOT_REACHED = enum.auto()
     FAULT_REMAINS = enum.auto()
     NEW_FAULT = enum.auto()
-    NUMBERS_CHANGED = enum.auto()
+    OTHER_NUMBERS = enum.auto()
 
 
 class Rejection(NamedTuple):
@@ -38,10 +38,11 @@ class LineMap:
 
     def __init__(self, added_lines: Mapping[Path, int]) -> None:
         """For each edited file, the number of the line that has been added to it, or 0."""
-        self._added_lines = added_lines
+        self._added_lines = {path: line for path, line in added_lines.items() if line}
 
     def old_site(self, site: CallSite) -> CallSite:
-        return site._replace(line=site.line - (0 < self._added_lines.get(Path(site.file).resolve(), 0) < site.line))
+        added = self._added_lines.get(Path(site.file).resolve(), 0) if self._added_lines else 0
+        return site._replace(line=site.line - (0 < added < site.line))
 
     def old_call(self, call: CallId) -> CallId:
         return call._replace(location=call.location._replace(site=self.old_site(call.site)))
@@ -52,46 +53,51 @@ class LineMap:
 
 class Comparison:
     def __init__(
-        self,
-        before: RecordedRun,
-        after: RecordedRun,
-        choices: Choices,
-        lines: LineMap,
-        can_edit: Callable[[Edit], bool],
+        self, before: RecordedRun, after: RecordedRun, choices: Choices, lines: LineMap, project: Project
     ) -> None:
-        self._before, self._after, self._choices, self._lines, self._can_edit = before, after, choices, lines, can_edit
+        self._before, self._after, self._choices, self._lines, self._project = before, after, choices, lines, project
         self._remaining = set(map(lines.old_fault, after.faults))
-        self._at_origins = {key for key, each in choices.items() if each.placement is Placement.ORIGIN}
-        self._cast_early = self._at_origins | {key for key in choices if before.faults[key].is_before_a_library}
-        """The faults whose edits cast earlier than their repairs did, and so may change the numbers."""
+        self._moved = {key for key, each in choices.items() if each.placement < Placement.CALL}
+        self._cast_early = {key for key, each in choices.items() if each.casts_early}
 
     def rejection(self) -> Rejection | None:
-        """The first reason to revert some edits, or None if they are all verified."""
+        """The first reason to drop some edits, or None if they are all verified."""
         checks = {
             Problem.NEW_ERROR: self._blamed_for_a_new_error,
-            Problem.NOT_REACHED: self._not_reached,
+            Problem.NOT_REACHED: lambda: self.faults_not_reached() & self._choices.keys(),
             Problem.FAULT_REMAINS: self._without_effect,
             Problem.NEW_FAULT: self._blamed_for_a_new_fault,
-            Problem.NUMBERS_CHANGED: self._blamed_for_other_numbers,
+            Problem.OTHER_NUMBERS: self._unverified_with_other_numbers,
         }
         return next((Rejection(problem, faults) for problem, check in checks.items() if (faults := check())), None)
 
-    def has_unverified_numbers(self) -> bool:
-        """Whether some edits may have changed numbers that could not be compared."""
-        return bool(self._cast_early) and not self._are_comparable()
+    def faults_not_reached(self) -> set[FaultId]:
+        """The second run has not shown that these are gone, since it has not made their calls."""
+        reached = [self._lines.old_call(each.call) for each in self._after.records.of_type(CallReached)]
+        calls = {(call.site, function) for call in reached for function in (call.function, "")}
+        return {
+            key
+            for key in self._before.faults.keys() - self._remaining
+            if (key.call.site, key.call.function) not in calls
+        }
+
+    def have_other_numbers(self) -> bool:
+        """Compare what leaves torch and what the edited calls give, up to the first update of the weights."""
+        old = {(each.call, each.place): each for each in self._before.records.of_type(TensorSample)}
+        calls = (each for run in (self._before, self._after) for each in run.records.of_type(CallReached))
+        tolerance = _ROUNDING_IN_HALF_PRECISION if any(each.involves_half for each in calls) else _ROUNDING_IN_FLOAT32
+        pairs = (
+            (old.get((self._lines.old_call(each.call), each.place)), each)
+            for each in self._after.records.of_type(TensorSample)
+        )
+        return any(earlier and not _agree(earlier, later, tolerance) for earlier, later in pairs)
 
     def _blamed_for_a_new_error(self) -> set[FaultId]:
-        if self._after.kind_of_error in ("", self._before.kind_of_error):
+        if self._after.kind_of_error in ("", self._before.kind_of_error) and not self._after.has_a_dead_process:
             return set()
         sites = set(map(self._lines.old_site, self._after.error_sites))
         in_its_traceback = {key for key in self._choices if key.call.site in sites}
-        return self._at_origins or in_its_traceback or self._cast_early or set(self._choices)
-
-    def _not_reached(self) -> set[FaultId]:
-        """A second run may find its input used up, or resume from the first one's checkpoint."""
-        old = {each.call.site for each in self._before.records.of_type(CallReached)}
-        new = {self._lines.old_site(each.call.site) for each in self._after.records.of_type(CallReached)}
-        return {key for key in self._choices if key.call.site in old - new}
+        return self._moved or in_its_traceback or self._cast_early or set(self._choices)
 
     def _without_effect(self) -> set[FaultId]:
         helpful = {edit for key, each in self._choices.items() if key not in self._remaining for edit in each.edits}
@@ -106,34 +112,15 @@ class Comparison:
             key
             for key, each in self._choices.items()
             if key.call.site in sites
-            and plan.at_the_call(self._before.faults[key], Placement(each.placement + 1), self._can_edit)
+            and plan.at_the_call(self._before.faults[key], Placement(each.placement + 1), self._project)
         }
-        return on_its_line or {key for key in self._at_origins if sites and self._before.faults[key].edits}
+        return on_its_line or {key for key in self._moved if sites and self._before.faults[key].options}
 
-    def _blamed_for_other_numbers(self) -> set[FaultId]:
-        changed = {
-            key
-            for sample in (self._differing_samples(are_data=False) if self._are_comparable() else ())
-            for key, fault in self._before.faults.items()
-            if key.call == sample.call and sample.position in fault.positions
-        }
-        return (changed & self._cast_early or self._cast_early) if changed else set()
-
-    def _are_comparable(self) -> bool:
-        """A program may seed itself from the clock."""
-        old, new = (set(run.records.of_type(Seed)) for run in (self._before, self._after))
-        return old == new and not self._differing_samples(are_data=True)
-
-    def _differing_samples(self, are_data: bool) -> list[TensorSample]:
-        old, new = _samples_in(self._before, LineMap({}), are_data), _samples_in(self._after, self._lines, are_data)
-        calls = (each for run in (self._before, self._after) for each in run.records.of_type(CallReached))
-        tolerance = _ROUNDING_IN_HALF_PRECISION if any(each.involves_half for each in calls) else _ROUNDING_IN_FLOAT32
-        return [old[key] for key in old.keys() & new.keys() if not _agree(old[key], new[key], tolerance)]
-
-
-def _samples_in(run: RecordedRun, lines: LineMap, are_data: bool) -> dict[tuple[CallId, int, int], TensorSample]:
-    samples = reversed(run.records.of_type(TensorSample))
-    return {(lines.old_call(each.call), each.rank, each.position): each for each in samples if each.is_data is are_data}
+    def _unverified_with_other_numbers(self) -> set[FaultId]:
+        """Two runs may differ by themselves. A guarded edit has been compared with its repair within the first run."""
+        unguarded = {key for key, each in self._choices.items() if each.placement is Placement.CALL}
+        suspects = self._moved or self._cast_early | unguarded
+        return suspects if suspects and self.have_other_numbers() else set()
 
 
 def _agree(old: TensorSample, new: TensorSample, tolerance: float) -> bool:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import ast
 import dis
 import itertools
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -41,6 +42,20 @@ _UNREAD = (
 
 
 def require_unnoticed(tensor: Tensor, is_an_array: bool) -> None:
+    for uses, frame in _uses_of_the_result(is_an_array):
+        if uses:
+            _require_harmless(uses, tensor, frame)
+        else:
+            _require_harmless_bytecode(frame, is_an_array)
+
+
+def is_the_array_written_to() -> bool:
+    """The repair's array is read-only, so such a write raises. After a cast in the source it would be lost."""
+    return any(uses and uses.writes_to_an_array for uses, _ in _uses_of_the_result(is_an_array=True))
+
+
+def _uses_of_the_result(is_an_array: bool) -> Iterator[tuple[result_uses.Uses | None, Any]]:
+    """Yield them for each frame that gets the running call's result. None is for a caller that has no source."""
     frames = itertools.dropwhile(statements.only_hands_on, statements.running())
     result: Result | None = Result(is_an_array)
     for number, frame in enumerate(frames):
@@ -49,7 +64,7 @@ def require_unnoticed(tensor: Tensor, is_an_array: bool) -> None:
         call = expressions.node_in(Statement.of(frame))
         if not isinstance(call, ast.Call):
             if not number:
-                _require_harmless_bytecode(frame, is_an_array)
+                yield None, frame
             return
         if result and not number and is_an_array and expressions.last_name(call.func) != "numpy":
             # A library that converts whatever it is given goes by the array's dtype.
@@ -57,7 +72,7 @@ def require_unnoticed(tensor: Tensor, is_an_array: bool) -> None:
         if result is None:
             return
         uses = result_uses.of(call, result)
-        _require_harmless(uses, tensor, frame)
+        yield uses, frame
         if (result := uses.returned) is None:
             return
 

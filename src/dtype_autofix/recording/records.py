@@ -47,6 +47,10 @@ class WatchStarted(NamedTuple):
     """A process is being watched. Without this record, a run that is silent has shown nothing."""
 
 
+class RecordsLost(NamedTuple):
+    """A process could not write some of its records, as on a full disk."""
+
+
 class Count(NamedTuple):
     """`key` has occurred `number` more times."""
 

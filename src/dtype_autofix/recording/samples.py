@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 SIZE = 256
+_FEWEST_ROWS = 8
 
 
 def sample_of(tensor: Tensor, size: int = SIZE) -> Tensor:
@@ -37,3 +38,8 @@ def positions(count: int, size: int = SIZE) -> range:
     """Where `count` values are sampled. A step with a factor in common with `count` could miss whole columns."""
     steps = itertools.count(max(math.ceil(count / size), 1))
     return range(0, count, next(step for step in steps if math.gcd(step, count or 1) == 1))
+
+
+def columns_in(shape: torch.Size, sample_size: int) -> int:
+    """The width of a table whose columns each have enough values in a sample to be compared, and otherwise 1."""
+    return shape[-1] if len(shape) > 1 and sample_size >= _FEWEST_ROWS * shape[-1] > 0 else 1

@@ -13,10 +13,11 @@ from collections.abc import Callable, Hashable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
-from dtype_autofix.recording.records import Count, WatchStarted
+from dtype_autofix.recording.records import Count, RecordsLost, WatchStarted
 
 Sink = Callable[[Any], None]
 _Record = TypeVar("_Record")
+_INCOMPLETE = ".incomplete"
 _PROTOCOL = 4
 """The command may run on another Python than the one that reads its records."""
 
@@ -66,6 +67,9 @@ class Records:
         for record in records:
             self._by_type[type(record)].append(record)
 
+    def __iter__(self) -> Iterator[Any]:
+        return (record for records in self._by_type.values() for record in records)
+
     def of_type(self, kind: type[_Record]) -> list[_Record]:
         return self._by_type[kind]
 
@@ -97,12 +101,19 @@ class RecordFolder:
                 shutil.rmtree(path, ignore_errors=True)
 
     def append(self, record: Any) -> None:
-        # A process may outlive the command, which removes the folder as it ends.
-        with contextlib.suppress(OSError), open(os.path.join(self.path, str(os.getpid())), "ab", 0) as file:
-            file.write(pickle.dumps(record, _PROTOCOL))
+        path, data = os.path.join(self.path, str(os.getpid())), pickle.dumps(record, _PROTOCOL)
+        try:
+            with open(path, "ab") as file:
+                file.write(data)
+        except OSError:
+            # A rename needs no room. A process may also outlive the command, which removes the folder as it ends.
+            with contextlib.suppress(OSError):
+                os.rename(path, f"{path}-{time.time_ns()}{_INCOMPLETE}")
 
     def read(self) -> Records:
-        return Records(record for path in sorted(Path(self.path).glob("*")) for record in _records_in(path))
+        paths = sorted(Path(self.path).glob("*"))
+        lost = [RecordsLost()] if any(path.suffix == _INCOMPLETE for path in paths) else []
+        return Records([*lost, *(record for path in paths for record in _records_in(path))])
 
 
 def _records_in(path: Path) -> Iterator[Any]:

@@ -54,8 +54,11 @@ def distance(file: str, module: str) -> int:
 def is_installed(path: Path, folder: Path | None) -> bool:
     """Whether a file is in a `site-packages`, or in an environment that has been made inside the user's folder."""
     inner = [each for each in path.parents if folder and each.is_relative_to(folder) and each != folder]
-    is_in_an_environment = any(os.path.exists(each / mark) for each in inner for mark in _MARKS_OF_AN_ENVIRONMENT)
-    return is_in_an_environment or any(name in path.parts for name in _LIBRARY_FOLDERS)
+    return any(map(is_an_environment, inner)) or any(name in path.parts for name in _LIBRARY_FOLDERS)
+
+
+def is_an_environment(folder: Path) -> bool:
+    return folder.name in _LIBRARY_FOLDERS or any(os.path.exists(folder / mark) for mark in _MARKS_OF_AN_ENVIRONMENT)
 
 
 def is_of_the_standard_library(file: str) -> bool:

@@ -30,7 +30,7 @@ class Result(NamedTuple):
 
 class Uses:
     def __init__(self, call: Any, result: Result) -> None:
-        self.takes_the_bytes = self.writes_to_it = False
+        self.takes_the_bytes = self.writes_to_it = self.writes_to_an_array = False
         self.written_before_a_use: list[Any] = []
         """The variables that are changed in place while the result is still needed."""
         self.returned: Result | None = None
@@ -64,6 +64,7 @@ class Uses:
         for target in writes.targets_of(statement):
             if result := self._result_in(target):  # The array is read-only, so a write to it raises by itself.
                 self.writes_to_it |= result.is_a_view and not result.is_an_array
+                self.writes_to_an_array |= result.is_a_view and result.is_an_array
             elif root := self._root_of(target):
                 for result, written in self._names.values():
                     written += [root] * result.is_a_view

@@ -110,10 +110,10 @@ def _with_another_method(scope: Scope, method: str) -> Edit | None:
     return whole._replace(start=(whole.end[0], whole.end[1] - len(old)), old=old, before=method, replaces=True)
 
 
-def for_an_argument(scope: Scope, argument: Argument, layer: Any = None, halves: Any = ()) -> Iterator[PossibleCast]:
-    """Yield the casts of one argument. A half dtype is among them only if `layer` or `halves` has it."""
+def for_an_argument(scope: Scope, argument: Argument, layer: Any) -> Iterator[PossibleCast]:
+    """Yield the casts of one argument of a layer. A half dtype is among them only if the layer has it."""
     dtype = argument.value.dtype
-    halves = {*halves, *(weight.dtype for weight in (layer.parameters() if layer is not None else ()))}
+    halves = {weight.dtype for weight in layer.parameters()}
     for target in (*_plain_targets(dtype), *(half for half in _halves_for(dtype) if half in halves)):
         if edit := refused_call.of_an_argument(scope, argument, casts.plain(target), target):
             yield PossibleCast(target, edit)

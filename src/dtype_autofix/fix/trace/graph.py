@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
@@ -13,14 +14,19 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+from dtype_autofix.context import tracers
+from dtype_autofix.core.callsites import CallSite
 from dtype_autofix.core.events import dtype_name
-from dtype_autofix.core.tensors import base_of
-from dtype_autofix.fix.records import CallId, CandidateEdit, DtypeRuledOut, Parent, ValueId
+from dtype_autofix.core.tensors import base_of, tensors_in
+from dtype_autofix.fix.records import CallId, CandidateEdit, DtypeRuledOut, LinesRan, Parent, UnrepairedCall, ValueId
 from dtype_autofix.fix.trace.candidates import PossibleCast
-from dtype_autofix.recording.locations import Locator
+from dtype_autofix.recording.locations import Locator, absolute
 from dtype_autofix.recording.samples import sample_of
 from dtype_autofix.recording.sinks import Recorder
-from dtype_autofix.source import statements
+from dtype_autofix.source import stack, statements
+
+_LARGEST_TO_SUM_EACH_TIME = 2**20
+"""A data set is summed at its 1st, 2nd and 4th use and so on."""
 
 
 class Value:
@@ -32,6 +38,8 @@ class Value:
         """Those that an edit, here or earlier, could give it."""
         self.ruled_out: set[torch.dtype] = set()
         self.parents: set[Value | None] = set()
+        self.casts_that_end: set[tuple[Value, torch.dtype]] = set()
+        """Each is a parent, with a dtype that this value would not take from it."""
         self.has_an_edit = False
         self.is_only_promoted = False
         """Whether it is float64 only since such an operand has met a narrower model. It has no precision to lose."""
@@ -63,7 +71,14 @@ class ValueGraph:
             line = self.locator.location_of(user, library), function
             self._calls_on_a_line[line] += 1
             call = self._calls[key] = CallId(*line, self._calls_on_a_line[line])
+            users = (
+                CallSite(frame.f_code.co_filename, frame.f_lineno) for frame in stack.frames() if stack.is_users(frame)
+            )
+            self.recorder.write(LinesRan(tuple(map(absolute, users))))
         return call, user
+
+    def note_unrepaired(self, call: CallId, offset: int) -> None:
+        self.recorder.write(UnrepairedCall((call.site, offset)))
 
     def value_for(self, tensor: Tensor) -> Value | None:
         """None for a tensor that no edit can reach."""
@@ -106,26 +121,42 @@ class ValueGraph:
         return value
 
     def rule_out(self, value: Value, dtypes: Iterable[torch.dtype] | None = None) -> None:
-        """Record that some use needs the value not to have these dtypes, or by default any but its own."""
-        for dtype in set(value.possible_dtypes if dtypes is None else dtypes) - value.ruled_out:
-            value.ruled_out.add(dtype)
-            self.recorder.write(DtypeRuledOut(value.key, dtype_name(dtype)))
+        """Record that some use needs the value not to have these dtypes, or by default any but its own.
+
+        The same then holds for its ancestors, whose uses need no more trials.
+        """
+        waiting = [(value, dtype) for dtype in (value.possible_dtypes if dtypes is None else dtypes)]
+        while waiting:
+            value, dtype = waiting.pop()
+            if dtype not in value.ruled_out:
+                value.ruled_out.add(dtype)
+                self.recorder.write(DtypeRuledOut(value.key, dtype_name(dtype)))
+                waiting += {(each, dtype) for each in value.parents if each} - value.casts_that_end
+
+    def rule_out_all_in(self, arguments: Iterable[Any]) -> None:
+        """For the arguments of a call that cannot be followed."""
+        for tensor in tensors_in([list(each.values()) if type(each) is dict else each for each in arguments]):
+            if value := self.value_for(tensor):
+                self.rule_out(value)
 
     def note_shared_memory(self, tensor: Tensor, value: Value) -> None:
         value.shares_memory = True
-        if value.has_an_edit:
-            self._shared_memory[tensor] = value, _sample_as_text(tensor)
+        if value.has_an_edit and value.open_dtypes():
+            self._shared_memory[tensor] = value, _checksum(tensor), itertools.count(1)
 
     def check_shared_memory(self, tensor: Tensor) -> None:
         """Rule out a cast of a tensor whose memory has been written through another. A copy would miss that."""
         for each in (tensor, base_of(tensor)) if self._shared_memory else ():
-            value, sample = self._shared_memory.get(each, (None, ""))
-            if value and value.open_dtypes() and _sample_as_text(each) != sample:
-                self.rule_out(value)
+            if (known := self._shared_memory.get(each)) and known[0].open_dtypes():
+                value, checksum, use = known[0], known[1], next(known[2])
+                is_due = each.numel() <= _LARGEST_TO_SUM_EACH_TIME or use & (use - 1) == 0
+                if is_due and not (checksum and _checksum(each) == checksum):
+                    self.rule_out(value)
 
 
-def _sample_as_text(tensor: Tensor) -> str:
-    """As text, NaN equals itself."""
-    with contextlib.suppress(RuntimeError):  # Under vmap, or on the meta device.
-        return repr(sample_of(tensor.detach()).tolist())
+def _checksum(tensor: Tensor) -> str:
+    """It is text, in which NaN equals itself, and is empty if the values cannot be read."""
+    if not tracers.values_are_hidden(tensor):
+        with contextlib.suppress(RuntimeError):  # Under vmap.
+            return repr([tensor.detach().nansum().item(), sample_of(tensor.detach(), 32).tolist()])
     return ""

@@ -38,11 +38,10 @@ class LayerCall:
             if self._graph.value_for(tensor) is inner:
                 self._graph.assign(tensor, outer)
 
-    def follow_the_result(self, result: Any) -> Any:
+    def follow_the_result(self, result: Any) -> None:
         if is_followed(result) and id(result) not in self._outer_and_inner:
             parents, find_casts = [self._graph.value_for(result)], functools.partial(self._casts_of_the_result, result)
             self._graph.assign(result, self._graph.add(self._id, "result", result.dtype, parents, find_casts))
-        return result
 
     def _casts_of_an_argument(self, tensor: Tensor) -> list[PossibleCast]:
         """One edit cannot cast a tensor that is passed twice."""

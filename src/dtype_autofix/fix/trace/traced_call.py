@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from dtype_autofix.context import tracers
 from dtype_autofix.core.events import dtype_name
 from dtype_autofix.core.tensors import base_of, tensors_in
+from dtype_autofix.edits.casts import Cast
 from dtype_autofix.edits.scope import Scope
-from dtype_autofix.fix.records import CallReached, CastEnds
-from dtype_autofix.fix.trace import candidates, sampling, trials
+from dtype_autofix.fix.records import GIVE_AN_ARRAY, CallReached, CastEnds, FaultId, WidenedResult
+from dtype_autofix.fix.trace import candidates, trials
 from dtype_autofix.fix.trace.candidates import PossibleCast
 from dtype_autofix.fix.trace.graph import Value, ValueGraph, is_followed
+from dtype_autofix.fix.trace.sampling import Sampler
 from dtype_autofix.fix.trace.trials import Trials
 from dtype_autofix.intercept.calls import Call
 from dtype_autofix.numerics import casting, operands
@@ -24,44 +27,72 @@ _SHARE_MEMORY = ("from_numpy", "frombuffer", "as_tensor", "asarray", "detach")
 _READ_INTEGERS = ("item", "tolist", "__int__", "__index__")
 
 
+class Widening(NamedTuple):
+    """A repair that has widened some operands from `dtype`, to match the `wide` ones."""
+
+    fault: FaultId
+    wide: list[Tensor]
+    dtype: torch.dtype
+    are_too_wide: bool
+    """Whether it is clear at this call that the wide ones are at fault."""
+
+
 class TracedCall:
     def __init__(self, graph: ValueGraph, cast_trials: Trials, call: Call, name: str) -> None:
         """Look at the operands before the call, which may write to them."""
         self._graph, self._trials, self.call, self.name = graph, cast_trials, call, name
-        self.id, _ = graph.running_call(name)
+        self.id, user = graph.running_call(name)
+        self._instruction = user.f_lasti
         self.tensors = list(tensors_in([*call.args, *call.kwargs.values()]))
         self.values = {id(tensor): graph.value_for(tensor) for tensor in self.tensors}
         self.dtypes_that_avoid_repair: dict[Value, torch.dtype] | None = None
         """For each odd value, once the call has been repaired."""
-        self.too_wide_operands: list[Tensor] = []
-        """The odd operands that the repair has left as they were, and widened the others to."""
-        self._is_first = graph.recorder.is_new(self.id) and "empty" not in name
-        if self._is_first:
+        self.widening: Widening | None = None
+        if graph.recorder.is_new(self.id):
             graph.recorder.write(CallReached(self.id, any(each.dtype in casting.HALVES for each in self.tensors)))
-            sampling.record_samples(graph.recorder, self.id, self.tensors, is_data=False)
         self._casts_that_end: list[tuple[Value, torch.dtype]] = []
         self._casts_that_differ: list[tuple[Value, torch.dtype]] = []
         if any(self.values.values()):
             self._try_casts()
 
-    def after_call(self, result: Any) -> None:
+    def after_call(self, result: Any, sampler: Sampler) -> None:
         is_in_place = trials.is_in_place(self.call)
         made = operands.first_of(self.call) if is_in_place else result
         outputs = list(tensors_in(tuple(made) if isinstance(made, tuple) else made))
         if self.dtypes_that_avoid_repair is not None:
-            self._rule_out_after_a_repair(outputs, self.dtypes_that_avoid_repair)
+            self._rule_out_after_a_repair(self.dtypes_that_avoid_repair)
         elif not outputs:
             self._rule_out_after_a_read()
         else:
             for value, dtype in self._casts_that_differ:
                 self._graph.rule_out(value, [dtype])
-        if self._is_first and not self.tensors:
-            sampling.record_samples(self._graph.recorder, self.id, outputs, is_data=True)
+        if self.dtypes_that_avoid_repair is None and not self.id.location.library:
+            self._graph.note_unrepaired(self.id, self._instruction)
+        if sampler.is_on:
+            sampler.after_call(self.id, self.tensors, outputs, self.dtypes_that_avoid_repair is not None, is_in_place)
         for output in filter(is_followed, outputs):
             if is_in_place:
                 self._follow_a_write(output)
             elif not self.values.get(id(output)):  # `.to` returns its operand if it has nothing to do.
                 self._follow_a_result(output, is_the_whole_result=output is result)
+        if self.widening and not is_in_place:
+            self._try_narrowing(self.widening, outputs)
+
+    def needs_float32_at_least(self, changed: list[Cast]) -> bool:
+        """Whether a call that has no kernel for one half dtype has none for the other, and none for integers."""
+        repair = changed[0].repair
+        if repair.is_a_mismatch or repair.found not in casting.HALVES or self.name in GIVE_AN_ARRAY:
+            return False
+        halves = [each for each in self.tensors if each.dtype is repair.found]
+        if not trials.is_safe_to_repeat(self.call) or any(map(tracers.values_are_hidden, halves)):
+            return False
+        # Some functions make float32 of integers themselves, which is the same unless the result is cast back.
+        harmless = set() if repair.result_cast else {torch.float32, torch.complex64}
+        return all(
+            {each.dtype for each in self._trials.result_of(self.call, halves, dtype)}
+            <= (set() if dtype.is_floating_point else harmless)
+            for dtype in {*casting.HALVES, torch.int64, torch.uint8} - {repair.found}
+        )
 
     def _followed_operands(self) -> list[tuple[Tensor, Value]]:
         return [(tensor, value) for tensor in self.tensors if (value := self.values[id(tensor)])]
@@ -70,13 +101,14 @@ class TracedCall:
         """Find out whether the call would give the same result if an operand had been cast earlier."""
         uncast_result = functools.cache(functools.partial(self._trials.result_of, self.call))
         for tensor, value in self._followed_operands():
-            self._graph.check_shared_memory(tensor)
-            if tensor.requires_grad and tensor.is_leaf:  # A cast of it would have no `.grad`.
+            # A cast of a leaf would have no `.grad`. Nothing may be read while a CUDA graph is captured.
+            if (tensor.requires_grad and tensor.is_leaf) or (value.open_dtypes() and tracers.values_are_hidden(tensor)):
                 self._graph.rule_out(value)
+            self._graph.check_shared_memory(tensor)
             dtypes = value.open_dtypes()
             if tensor.dtype in casting.HALVES:  # Widened earlier, it would change what the model computes in.
                 self._casts_that_differ += [(value, dtype) for dtype in dtypes]
-            elif dtypes and self._trials.is_due((self.id, value), tensor):
+            elif dtypes and self._trials.is_due(self.id, value):
                 expected = _as_float64(uncast_result()) if value.is_only_promoted else uncast_result()
                 for dtype in dtypes:
                     got = self._trials.result_of(self.call, [tensor], dtype)
@@ -85,15 +117,28 @@ class TracedCall:
                     elif not tensor.is_floating_point() and all(each.dtype is tensor.dtype for each in got):
                         self._casts_that_end.append((value, dtype))
 
-    def _rule_out_after_a_repair(self, outputs: list[Tensor], wanted: dict[Value, torch.dtype]) -> None:
-        for tensor, value in self._followed_operands():
+    def _rule_out_after_a_repair(self, wanted: dict[Value, torch.dtype]) -> None:
+        for _, value in self._followed_operands():
             self._graph.rule_out(value, value.possible_dtypes - {wanted.get(value)})
-            is_too_wide = any(tensor is each for each in self.too_wide_operands)
-            if is_too_wide and value.open_dtypes() and self._trials.is_due((self.id, value), tensor):
-                got = self._trials.result_of(self.call, self.too_wide_operands, wanted[value])
-                expected = [each.to(tensor.dtype) if each.is_floating_point() else each for each in outputs]
-                if not trials.agree(expected, got, tensor.dtype, wanted[value]):
-                    self._graph.rule_out(value)
+
+    def _try_narrowing(self, widening: Widening, outputs: list[Tensor]) -> None:
+        """Follow the result as a value that an edit could narrow, for as long as that gives the repair's numbers."""
+        fault, wide, dtype, _ = widening
+        result = self._graph.add(self.id, "", wide[0].dtype, [self.values[id(each)] for each in wide])
+        result.possible_dtypes.add(dtype)
+        result.is_only_promoted |= wide[0].dtype is torch.float64
+        self._graph.recorder.write(WidenedResult(fault, result.key, dtype_name(dtype)))
+        for output in filter(is_followed, outputs):
+            self._graph.assign(output, result)
+        if dtype in result.open_dtypes():
+            floats = [each.is_floating_point() for each in outputs]
+            got = [] if tracers.values_are_hidden(wide[0]) else self._trials.result_of(self.call, wide, dtype)
+            samples = map(trials.Sample.of, outputs if got else ())
+            expected = [
+                each._replace(dtype=wide[0].dtype) if is_float else each for each, is_float in zip(samples, floats)
+            ]
+            if not trials.agree(expected, got, wide[0].dtype, dtype):
+                self._graph.rule_out(result, [dtype])
 
     def _rule_out_after_a_read(self) -> None:
         """The numbers leave torch, so nobody can tell what precision they need."""
@@ -106,7 +151,7 @@ class TracedCall:
         """The operands that an output has its dtype from. A scalar that no edit reaches does not decide that."""
         if output.dtype in casting.HALVES:
             return []
-        cast_by_the_repair = () if self.too_wide_operands else self.dtypes_that_avoid_repair or ()
+        cast_by_the_repair = () if self.widening and self.widening.are_too_wide else self.dtypes_that_avoid_repair or ()
         alike = [(tensor, self.values[id(tensor)]) for tensor in self.tensors if tensor.dtype is output.dtype]
         return [
             value
@@ -120,10 +165,11 @@ class TracedCall:
         )
         value = self._graph.add(self.id, "", output.dtype, self._parents_of(output), find_casts)
         for parent, dtype in self._casts_that_end:
+            value.casts_that_end.add((parent, dtype))
             self._graph.recorder.write(CastEnds(value.key, parent.key, dtype_name(dtype)))
         if output._base is not None or id(output) in self.values or self.name in _SHARE_MEMORY:
             self._graph.note_shared_memory(output, value)
-        if output.dtype is torch.float64 and (self.too_wide_operands or self._mixes_in_a_model(output)):
+        if output.dtype is torch.float64 and self._mixes_in_a_model(output):
             value.is_only_promoted = True
         self._graph.assign(output, value)
 
@@ -149,6 +195,6 @@ class TracedCall:
             self._graph.assign(tensor, value)
 
 
-def _as_float64(results: list[Tensor]) -> list[Tensor]:
-    """Upcast results to float64, so that `agree` compares them with a tolerance and not bit for bit."""
-    return [each.double() if each.is_floating_point() else each for each in results]
+def _as_float64(results: list[trials.Sample]) -> list[trials.Sample]:
+    """Take results for float64, so that `agree` compares them with a tolerance and not bit for bit."""
+    return [each._replace(dtype=torch.float64) if each.dtype.is_floating_point else each for each in results]

@@ -5,9 +5,7 @@ from __future__ import annotations
 import ast
 import functools
 import threading
-import time
-import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -16,18 +14,18 @@ from torch.overrides import TorchFunctionMode
 
 from dtype_autofix.context import dynamo
 from dtype_autofix.core import events
-from dtype_autofix.core.callsites import CallSite
+from dtype_autofix.core.tensors import tensors_in
 from dtype_autofix.edits.casts import Cast
 from dtype_autofix.edits.scope import Scope
-from dtype_autofix.fix import seeds
-from dtype_autofix.fix.records import UncaughtError
-from dtype_autofix.fix.trace import layer_calls
+from dtype_autofix.fix.records import TracingFailed
+from dtype_autofix.fix.trace import layer_calls, processes
 from dtype_autofix.fix.trace.graph import ValueGraph
 from dtype_autofix.fix.trace.layer_calls import LayerCall
 from dtype_autofix.fix.trace.repairs import RepairRecorder
+from dtype_autofix.fix.trace.sampling import Sampler
 from dtype_autofix.fix.trace.traced_call import TracedCall
 from dtype_autofix.fix.trace.trials import Trials
-from dtype_autofix.intercept import faults
+from dtype_autofix.intercept import faults, optimizers
 from dtype_autofix.intercept.calls import BEFORE, Call, Function, Plan
 from dtype_autofix.intercept.guard import FAILED, DeliberateError, guarded
 from dtype_autofix.numerics import values
@@ -42,22 +40,25 @@ _METADATA = """
 _READ_NO_NUMBERS = frozenset(["", *_METADATA.split()])
 _PROPERTIES_THAT_ARE_VIEWS = ("T", "mT", "data")
 _dispatch_depth = torch._C._len_torch_dispatch_stack
+_functorch_level = torch._C._functorch.peek_interpreter_stack
 
 
 def start(sink: Sink) -> Session:
     """Trace this thread and all later ones, until the session that is returned is closed, or the process ends."""
-    torch.manual_seed(seeds.seed())
     session, recorder = Session("fix"), Recorder(sink)
-    tracer = Tracer(recorder)
+    tracer = Tracer(recorder, processes.Lifetime(session, recorder))
     session.on_close(recorder.flush_counts)
     session.on_fork(recorder.forget_counts)
-    session.on_error(functools.partial(_record_error, recorder))
     session.subscribe(faults.repair_subscribers, tracer.on_repair)
     session.subscribe(events.fault_subscribers, tracer.repairs.on_announcement)
-    # No mode sees these two.
+    # No mode sees these.
     session.add_to_builtins(torch, {"from_numpy": "", "frombuffer": ""}, BEFORE, tracer.follow_a_constructor)
     session.add(torch.nn.Module, "__call__", BEFORE, tracer.follow_a_layer, tracer.is_a_layer_call_to_follow)
+    session.add(torch.nn.Parameter, "__new__", BEFORE, tracer.lose_sight_of_the_arguments)
+    for scripted in torch._C.ScriptFunction, torch._C.ScriptMethod:
+        session.replace(scripted, "__call__", tracer.around_torchscript(scripted.__call__))
     session.around_stock_updates(tracer.pause, when=tracer.is_the_innermost_mode)
+    optimizers.hook_before_update(session, tracer.sampler.stop, when=lambda _: tracer.sampler.is_on)
     session.on_new_threads(tracer.enter)
     session.on_close(tracer.enter())
     session.on_close(setattr, tracer, "is_open", False)
@@ -72,9 +73,10 @@ class _ThreadState(threading.local):
 class Tracer(TorchFunctionMode):
     """torch turns a mode off while the mode makes a call, so a repair's own casts are never seen."""
 
-    def __init__(self, recorder: Recorder) -> None:
+    def __init__(self, recorder: Recorder, lifetime: processes.Lifetime) -> None:
         self._graph, self._trials, self._thread = ValueGraph(recorder), Trials(), _ThreadState()
-        self.repairs, self.is_open = RepairRecorder(self._graph), True
+        self.repairs, self.sampler, self.is_open = RepairRecorder(self._graph), Sampler(recorder), True
+        self._lifetime = lifetime
 
     def enter(self) -> Callable[[], None]:
         """Trace this thread, and return a function that undoes that."""
@@ -101,6 +103,8 @@ class Tracer(TorchFunctionMode):
                 self._hidden(self._check_a_read_of_the_dtype, args[0])
             if name not in _PROPERTIES_THAT_ARE_VIEWS:
                 return func(*args)
+        elif name == "__set__" and self._may_follow():  # As in `weight.data = x`.
+            self._hidden(self._graph.rule_out_all_in, args[1:])
         return (
             func(*args, **(kwargs or {}))
             if name in _READ_NO_NUMBERS
@@ -114,13 +118,34 @@ class Tracer(TorchFunctionMode):
         return self._may_follow() and self._graph.locator.callers()[1] is None
 
     def follow_a_layer(self, call: Call) -> Plan | None:
-        layer_call = self._hidden(LayerCall, self._graph, call, self._graph.running_call(layer_calls.FUNCTION)[0])
+        if isinstance(call.args[0], torch.jit.ScriptModule):
+            self.lose_sight_of_the_arguments(call)
+            return None
+        (call_id, user), repairs = self._graph.running_call(layer_calls.FUNCTION), self.repairs.count
+        offset, layer_call = user.f_lasti, self._hidden(LayerCall, self._graph, call, call_id)
+
+        def finish(result: Any) -> Any:
+            if self.repairs.count == repairs:
+                self._graph.note_unrepaired(call_id, offset)
+            self._hidden(layer_call.follow_the_result, result)
+            return result
+
         if layer_call is FAILED:
             return None
-        return Plan(
-            cleanup=functools.partial(self._hidden, layer_call.restore_the_arguments),
-            finish=functools.partial(self._hidden, layer_call.follow_the_result),
-        )
+        return Plan(cleanup=functools.partial(self._hidden, layer_call.restore_the_arguments), finish=finish)
+
+    def lose_sight_of_the_arguments(self, call: Call) -> None:
+        self._hidden(self._graph.rule_out_all_in, [*call.args, *call.kwargs.values()])
+
+    def around_torchscript(self, function: Function) -> Function:
+        """The usual wrapper cannot stand in for a method of pybind11."""
+
+        @functools.wraps(function)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            self.lose_sight_of_the_arguments(Call(function, args, kwargs))
+            return function(*args, **kwargs)
+
+        return call
 
     def on_repair(self, fault: events.Fault, changed: list[Cast]) -> None:
         if self._trials.is_running():
@@ -137,8 +162,16 @@ class Tracer(TorchFunctionMode):
         return not _dispatch_depth() or _is_under_diagnose_alone()
 
     def _follow(self, call: Call, name: str) -> Any:
-        if not self._may_follow() or self._graph.locator.is_in_a_repair():
+        if not self._may_follow():
+            if self.is_open and not (self._thread.call or self._trials.is_running()):
+                self.lose_sight_of_the_arguments(call)
             return call.run()
+        if self._graph.locator.is_in_a_repair():
+            return call.run()
+        if self._lifetime.is_a_new_fork:
+            self._lifetime.begin()
+        if _functorch_level() is not None:  # vmap and grad hand their functions wrappers of the program's tensors.
+            self._hidden(self._graph.rule_out_all_in, _unwrapped([*call.args, *call.kwargs.values()]))
         if (traced := self._hidden(TracedCall, self._graph, self._trials, call, name)) is FAILED:
             return call.run()
         self._thread.call = traced
@@ -146,13 +179,16 @@ class Tracer(TorchFunctionMode):
             result = call.run()
         finally:
             self._thread.call = None
-        self._hidden(traced.after_call, result)
+        self._hidden(traced.after_call, result, self.sampler)
         return result
 
     def _hidden(self, function: Function, *args: Any) -> Any:
         """Run a part of `fix` where no mode sees it, and where its failure does not reach the program."""
         with values.unobserved() if _dispatch_depth() else torch._C.DisableTorchFunction():
-            return guarded("fix", function, *args)
+            result = guarded("fix", function, *args)
+        if result is FAILED:
+            self._graph.recorder.write(TracingFailed())
+        return result
 
     def _check_a_read_of_the_dtype(self, tensor: Tensor) -> None:
         """A cast to that dtype follows an edit. Anything else that the user's code does with it may depend on it."""
@@ -173,12 +209,8 @@ def _is_under_diagnose_alone() -> bool:
     return _dispatch_depth() == 1 and type(torch._C._get_dispatch_stack_at(0)).__module__.startswith("dtype_autofix.")
 
 
-def _record_error(recorder: Recorder, error: BaseException) -> None:
-    if isinstance(error, SystemExit):
-        return
-    lines = [line.strip() for line in str(error).splitlines() if line.strip()] or [""]
-    # The error of a worker comes with its traceback as the message.
-    summary = lines[-1] if "Traceback (most" in str(error) else f"{type(error).__name__}: {lines[0]}"
-    sites = tuple(CallSite(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__))
-    is_of_a_thread = threading.current_thread() is not threading.main_thread()
-    recorder.write(UncaughtError(summary[:300], sites, time.time(), is_of_a_thread))
+def _unwrapped(arguments: list[Any]) -> Iterator[Tensor]:
+    for tensor in tensors_in(arguments):
+        while torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+            tensor = torch._C._functorch.get_unwrapped(tensor)
+        yield tensor

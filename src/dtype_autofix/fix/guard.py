@@ -1,0 +1,142 @@
+"""Keeps a rerun's Python processes inside the throwaway copy: it leads their imports there, and stops other writes.
+
+It sees Python's own file functions, sqlite3, `torch.save` and safetensors. It does not see other compiled code, other
+programs or the network. It runs as Python starts, so it needs only the standard library.
+"""
+
+from __future__ import annotations
+
+import _thread
+import contextlib
+import errno
+import os
+import stat
+import sys
+from collections.abc import Callable
+from importlib.machinery import ModuleSpec, SourceFileLoader
+from importlib.util import spec_from_file_location
+from types import ModuleType
+from typing import Any
+
+STOPPED = "stopped"
+"""The file in the temporary folder that lists the paths which a rerun was about to write."""
+_WRITES = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
+# For each audit event, where its paths are among its arguments. The first kind follows a link to its target.
+_CHANGE_A_FILE = {"os.truncate": [0], "os.chmod": [0], "os.chown": [0], "os.utime": [0], "sqlite3.connect": [0]}
+_CHANGE_A_NAME = {
+    "os.mkdir": [0],
+    "os.remove": [0],
+    "os.rmdir": [0],
+    "shutil.rmtree": [0],
+    "os.rename": [0, 1],
+    "os.link": [0, 1],
+    "os.symlink": [1],
+}
+_STREAMS = ("/dev/stdout", "/dev/stderr", "/dev/fd/", "/proc/")
+_SHARED_MEMORY = ("/dev/shm/pym-", "/dev/shm/psm_", "/dev/shm/torch_", "/dev/shm/joblib")
+_root = _folder = ""
+_allowed: list[str] = []
+
+
+def copy_of(folder: str, root: str) -> str:
+    """Where a folder's copy lies in the temporary folder. It keeps its whole path, so that `..` leads somewhere."""
+    return os.path.join(root, "copy", os.path.splitdrive(folder)[1].lstrip(os.sep))
+
+
+def install(root: str, folder: str) -> None:
+    global _root, _folder
+    _root, _folder = root, folder
+    records = os.environ["DTYPE_AUTOFIX_SESSION"].partition(":")[2]
+    _allowed.extend(os.path.realpath(each) for each in (root, records, *_caches()))
+    sys.addaudithook(_audit)
+    sys.meta_path.insert(0, _IntoTheCopy())
+
+
+def _caches() -> list[str]:
+    """Not all of ~/.cache, where some programs keep their checkpoints."""
+    cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    hugging_face = os.environ.get("HF_HOME") or os.path.join(cache, "huggingface")
+    named = "HF_HUB_CACHE HUGGINGFACE_HUB_CACHE HF_DATASETS_CACHE TRANSFORMERS_CACHE TORCH_EXTENSIONS_DIR MPLCONFIGDIR"
+    return [
+        *(os.path.join(hugging_face, name) for name in ("hub", "datasets", "modules", "xet", "metrics", "evaluate")),
+        *(os.path.join(cache, name) for name in ("torch", "torch_extensions", "matplotlib")),
+        *(os.path.join(os.environ[name], "hub") for name in ["TORCH_HOME"] if os.environ.get(name)),
+        *filter(None, map(os.environ.get, named.split())),
+        os.path.expanduser("~/.triton"),
+        os.path.expanduser("~/.config/matplotlib"),
+    ]
+
+
+def _audit(event: str, args: tuple[Any, ...]) -> None:
+    if event == "open":
+        if args[2] & _WRITES:
+            require_inside(args[0])
+    elif event in _CHANGE_A_FILE:
+        if not (event == "sqlite3.connect" and any(each in str(args[0]) for each in (":memory:", "mode=ro"))):
+            require_inside(args[0])
+    elif event in _CHANGE_A_NAME:
+        has_a_folder_handle = isinstance(args[-1], int) and args[-1] >= 0  # As inside `rmtree`, which has been checked.
+        changes_nothing = event == "os.mkdir" and os.path.lexists(args[0])
+        for position in () if has_a_folder_handle or changes_nothing else _CHANGE_A_NAME[event]:
+            require_inside(args[position], follows_a_link=event == "os.link")
+
+
+def require_inside(name: Any, follows_a_link: bool = True) -> None:
+    if not isinstance(name, (str, bytes, os.PathLike)) or os.fsdecode(name).startswith(_STREAMS + _SHARED_MEMORY):
+        return
+    parent, last = os.path.split(os.fsdecode(name).rstrip(os.sep))
+    path = os.path.realpath(os.fsdecode(name)) if follows_a_link else os.path.join(os.path.realpath(parent), last)
+    # A cache that holds the user's folder is no excuse for a write into that.
+    is_the_users = _is_under(path, _folder)
+    if any(_is_under(path, each) and not (is_the_users and _is_under(_folder, each)) for each in _allowed):
+        return
+    with contextlib.suppress(OSError):
+        if follows_a_link and stat.S_ISCHR(os.stat(path).st_mode):  # Such as /dev/null and a terminal.
+            return
+    with contextlib.suppress(OSError), open(os.path.join(_root, STOPPED), "ab") as file:
+        file.write(os.fsencode(path) + b"\n")
+    raise PermissionError(errno.EACCES, "dtype-autofix: a rerun may not write outside its copy of the folder", path)
+
+
+def _is_under(path: str, folder: str) -> bool:
+    return (path + os.sep).startswith(folder.rstrip(os.sep) + os.sep)
+
+
+def wrap_torch(torch: ModuleType) -> None:
+    _check_before(torch.serialization, "_open_zipfile_writer", lambda name_or_buffer: name_or_buffer)
+
+
+def wrap_safetensors(safetensors: ModuleType) -> None:
+    _check_before(safetensors, "serialize_file", lambda tensor_dict, filename, *_, **__: filename)
+
+
+def _check_before(module: ModuleType, name: str, path_in: Callable[..., Any]) -> None:
+    import wrapt
+
+    def check(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
+        require_inside(path_in(*args, **kwargs))
+        return wrapped(*args, **kwargs)
+
+    wrapt.wrap_function_wrapper(module, name, check)
+
+
+class _IntoTheCopy:
+    """Loads a module from the copy where it is found in the user's folder, as through an editable install."""
+
+    def __init__(self) -> None:
+        self._searching: set[tuple[int, str]] = set()
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        if (search := (_thread.get_ident(), name)) in self._searching:  # Other finders ask all the others too.
+            return None
+        self._searching.add(search)
+        try:
+            specs = (each.find_spec(name, path, target) for each in list(sys.meta_path) if hasattr(each, "find_spec"))
+            spec = next(filter(None, specs), None)
+        finally:
+            self._searching.discard(search)
+        if spec is None or not isinstance(spec.loader, SourceFileLoader):
+            return spec
+        copy = copy_of(origin := os.path.realpath(spec.loader.path), _root)
+        is_copied = _is_under(origin, _folder) and os.path.exists(copy) and _is_under(os.path.realpath(copy), _root)
+        return spec_from_file_location(name, copy) if is_copied else spec
