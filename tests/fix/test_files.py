@@ -28,7 +28,8 @@ def test_a_link_and_a_mode_stay_and_git_takes_the_diff(tmp_path):
     files = SourceFiles(tmp_path)
     edit = edit_for(link)
     assert files.can_edit(edit)
-    files.write(texts := {path: text for path, (text, _) in files.with_edits([edit]).items()})
+    files.texts.update(texts := {path: text for path, (text, _) in files.with_edits([edit]).items()})
+    assert files.write()
     assert link.is_symlink() and real.read_bytes() == b"x.cast()" and real.stat().st_mode & 0o777 == 0o751
     subprocess.run(["git", "apply", "--reverse"], input=files.diff(texts), cwd=tmp_path, check=True)
     assert real.read_bytes() == b"x" and os.listdir(real.parent) == [real.name]
@@ -55,11 +56,11 @@ def test_files_that_are_skipped(tmp_path):
         assert not files.can_edit(edit_for(paths[name])) and reason is files.skipped[paths[name]].reason
 
 
-def test_a_file_that_is_saved_during_a_run_is_not_overwritten(tmp_path):
-    path = file_in(tmp_path, "train.py").resolve()
+def test_no_file_is_written_if_one_has_been_saved_meanwhile(tmp_path):
+    other, path = (file_in(tmp_path, name).resolve() for name in ("model.py", "train.py"))
     files = SourceFiles(tmp_path)
-    assert files.can_edit(edit_for(path))
-    files.write({path: b"x.cast()"})
-    path.write_bytes(b"x.cast() # mine")
-    files.write({path: b"x"})
-    assert path.read_bytes() == b"x.cast() # mine" and files.skipped[path].reason is SkipReason.CHANGED_WITH_EDITS
+    assert files.can_edit(edit_for(other)) and files.can_edit(edit_for(path))
+    files.texts.update(dict.fromkeys([other, path], b"x.cast()"))
+    path.write_bytes(b"x # mine")
+    assert not files.write() and files.skipped[path].reason is SkipReason.CHANGED
+    assert {each.name: each.read_bytes() for each in tmp_path.iterdir()} == {"model.py": b"x", "train.py": b"x # mine"}

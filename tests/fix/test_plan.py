@@ -4,16 +4,18 @@ import pytest
 
 from dtype_autofix.fix import plan
 from dtype_autofix.fix.plan import Placement
-from dtype_autofix.fix.records import CastEnds, DtypeRuledOut
+from dtype_autofix.fix.records import CastEnds, DtypeRuledOut, Form, Parent, TracingFailed, WidenedResult
 from dtype_autofix.recording.records import Count
-from support.runs import fault, made, repaired, run_of, value
+from support.runs import at_the_call, fault, made, project, repaired, run_of, value
 
 pytestmark = pytest.mark.no_torch
 CHAIN = [made(1), made(2, 1), repaired(3, value(2))]
 
 
-def edits_for(run, next_to_try=None, can_edit=lambda edit: True):
-    return {edit for choice in plan.choose(run, next_to_try or {}, can_edit).values() for edit in choice.edits}
+def edits_for(run, next_to_try=None, **answers):
+    return {
+        edit for choice in plan.choose(run, next_to_try or {}, project(**answers)).values() for edit in choice.edits
+    }
 
 
 def lines_for(*arguments, **options):
@@ -61,13 +63,46 @@ def test_a_cast_into_half_precision_moves_only_to_save_casts_or_to_keep_the_mode
     assert lines_for(run_of(origin, repair, Count(fault(2, ("bfloat16",)), repairs))) == [line]
 
 
-def test_a_line_that_meets_two_dtypes_gets_the_relative_edit():
+def test_a_line_that_meets_two_dtypes_gets_the_guarded_edit():
     casts = {"float32": ".float()", "float64": ".double()"}
     run = run_of(*(repaired(1, None, dtype, cast, ".to(w.dtype)") for dtype, cast in casts.items()))
     assert [edit.after for edit in edits_for(run)] == [".to(w.dtype)"]
 
 
 def test_each_placement_is_tried_in_turn():
-    run = run_of(made(1), repaired(2, value(1), relative_cast=".to(w.dtype)"))
-    tried = [[edit.after for edit in edits_for(run, {fault(2): placement})] for placement in list(Placement)[1:]]
+    run = run_of(made(1), repaired(2, value(1), guarded_cast=".to(w.dtype)"))
+    tried = [[edit.after for edit in edits_for(run, {fault(2): placement})] for placement in list(Placement)[2:]]
     assert tried == [[".float()"], [".to(w.dtype)"], []]
+
+
+def test_an_edit_stays_at_the_call_unless_every_use_is_known():
+    assert lines_for(run_of(*CHAIN), knows_every_use=lambda candidate: False) == [3]
+    assert lines_for(run_of(*CHAIN, TracingFailed())) == [3]
+
+
+def test_the_shortest_form_that_the_source_allows_is_taken():
+    run = run_of(repaired(1, guarded_cast=".guarded()"))
+    assert [edit.after for edit in edits_for(run)] == [".float()"]
+    assert [edit.after for edit in edits_for(run, allows=lambda option: option.form > Form.SHORT)] == [".guarded()"]
+    assert not edits_for(run, allows=lambda option: False)
+
+
+@pytest.mark.parametrize(
+    "later, casts",
+    [
+        ([], [".float()"]),
+        (repaired(2, value(1, "float32"), "bfloat16", ".second()"), [".narrowed()"]),
+        (
+            [
+                *repaired(2, value(1, "float32"), "bfloat16", ".second()"),
+                DtypeRuledOut(value(1, "float32"), "bfloat16"),
+            ],
+            [".float()", ".second()"],
+        ),
+    ],
+)
+def test_a_stray_float32_is_narrowed_where_widening_takes_a_second_edit(later, casts):
+    result = value(1, "float32")
+    narrowing = at_the_call(fault(1), ".narrowed()", Form.SHORT, narrows=True)
+    run = run_of(repaired(1), narrowing, Parent(result, None), WidenedResult(fault(1), result, "bfloat16"), later)
+    assert sorted(edit.after for edit in edits_for(run)) == casts

@@ -15,7 +15,7 @@ FORMS = [
     *("{} + {}", "{} @ {}", "-{}", "not {}", "{} ** {}", "({})", "( {} )", "{} if {} else {}", "{} < {}", "{} and {}"),
     *("f({})", "f({}, key={})", "f(*{})", "({}).T", "x[{}]", "x[{}:, {}]", "({}, {})", "[{}, {}]", "(lambda: {})"),
     *(
-        "(y := {})",
+        "(w := {})",
         "f({} for y in z)",
         "[{} for y in z]",
         "({}  # é, (\n\t+ {})",
@@ -63,6 +63,7 @@ def test_an_edit_of_any_expression_parses_keeps_its_meaning_and_changes_no_other
         header = "# coding: latin-1\n" if encoding == "latin-1" else ""
         text = f"{header}# é\x0c\nif x:\n\tà = 'ü'; y = {expression(rng, 4)}  # end" + rng.choice(["", "\n"])
         try:
+            compile(text, "", "exec")
             tree, edits = edits_in(text, lambda nodes: rng.sample(nodes, min(3, len(nodes))))
         except SyntaxError:  # Such as `x + not x`.
             continue

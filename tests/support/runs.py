@@ -1,6 +1,7 @@
 """Builds the records of a run under `fix`, for the tests that need no torch."""
 
 import os
+import types
 
 from dtype_autofix.core.callsites import CallSite
 from dtype_autofix.core.events import Fault, Repair
@@ -18,7 +19,7 @@ def call(line):
 
 
 def edit(line, cast=".float()"):
-    return Edit(FILE, (line, 0), (line, 1), "x", "", cast)
+    return Edit(FILE, (line, 2), (line, 3), "x", "", cast)
 
 
 def value(line, dtype="float64"):
@@ -35,15 +36,20 @@ def made(line, *parent_lines, dtype="float64", wanted="float32", **options):
     return [*(records.Parent(key, each) for each in parents), records.CandidateEdit(key, wanted, edit(line), **options)]
 
 
-def repaired(line, odd_value=None, wanted="float32", cast=".float()", relative_cast=None, are_too_wide=False):
+def at_the_call(key, cast, form, **options):
+    line = key.call.site.line
+    return records.EditsAtTheCall(key, (edit(line, cast),), form, "float32", (key.call.site, 0), **options)
+
+
+def repaired(line, odd_value=None, wanted="float32", cast=".float()", guarded_cast=None, are_too_wide=False):
     key = fault(line, (wanted,) if wanted != "float32" else ())
     notice = Fault(key.patch, key.call.site, Repair("the input", "float64", wanted))
     return [
         records.CallReached(key.call, False),
         records.FaultAnnounced(key, notice),
-        records.EditsAtTheCall(key, (edit(line, cast),)),
-        records.EditsAtTheCall(key, (edit(line, relative_cast or cast),), is_relative=True),
-        records.OddOperands(key, (odd_value,), (0,), wanted, are_too_wide),
+        at_the_call(key, cast, records.Form.SHORT),
+        *([at_the_call(key, guarded_cast, records.Form.SCRIPTABLE)] if guarded_cast else []),
+        records.OddOperands(key, (odd_value,), wanted, are_too_wide),
     ]
 
 
@@ -51,3 +57,9 @@ def run_of(*groups, **options):
     """Each group is a record, or a list of them."""
     flat = [record for group in groups for record in (group if type(group) is list else [group])]
     return RecordedRun(Records([WatchStarted(), *flat]), **options)
+
+
+def project(**answers):
+    """Stands in for what the source says. By default it allows every edit."""
+    allowed = dict.fromkeys(["can_edit", "allows", "knows_every_use"], lambda _: True)
+    return types.SimpleNamespace(**{**allowed, **answers})

@@ -10,7 +10,10 @@ import torch
 from torch import Tensor
 
 from dtype_autofix.context import shards
+from dtype_autofix.core.gates import has_release
 
+MODES_SEE_INDEXING = has_release("torch", ">=2.4")
+"""Whether `x[index]` and `x[index] = y` reach a function mode."""
 _SYMBOLIC = ("FakeTensor", "FunctionalTensor")
 _CHECKPOINTING = ("_CachingTorchDispatchMode", "_CachedTorchDispatchMode")
 

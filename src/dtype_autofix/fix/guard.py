@@ -78,7 +78,7 @@ def _audit(event: str, args: tuple[Any, ...]) -> None:
         has_a_folder_handle = isinstance(args[-1], int) and args[-1] >= 0  # As inside `rmtree`, which has been checked.
         changes_nothing = event == "os.mkdir" and os.path.lexists(args[0])
         for position in () if has_a_folder_handle or changes_nothing else _CHANGE_A_NAME[event]:
-            require_inside(args[position], follows_a_link=event == "os.link")
+            require_inside(args[position], follows_a_link=event in ("os.link", "shutil.rmtree"))
 
 
 def require_inside(name: Any, follows_a_link: bool = True) -> None:

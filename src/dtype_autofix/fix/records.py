@@ -196,6 +196,10 @@ class ProcessEnded(NamedTuple):
     pid: int
 
 
+class IndexingIsUnseen(NamedTuple):
+    """Before torch 2.4, the tracer is not shown `x[index]`."""
+
+
 class TracingFailed(NamedTuple):
     """A part of `fix` has raised, so some use of a value may not have been seen."""
 

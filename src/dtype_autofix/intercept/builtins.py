@@ -16,6 +16,7 @@ from torch._C import _is_tracing, _len_torch_dispatch_stack
 from torch.overrides import has_torch_function
 
 from dtype_autofix.context import dynamo, shards, tracers
+from dtype_autofix.core.tensors import tensors_in
 from dtype_autofix.intercept import dispatch, overrides, targets, wrapper
 from dtype_autofix.intercept.calls import UNTOUCHED, Call, Function, Plan, Rule
 from dtype_autofix.intercept.guard import FAILED, guarded
@@ -89,6 +90,8 @@ class Builtin(targets.Target):
         return dispatch.repair(self.rules, call, error, self._add_replay)
 
     def _is_overridden(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        if self.path == "Tensor.__setitem__" and not tracers.MODES_SEE_INDEXING:
+            return any(type(each) not in (Tensor, torch.nn.Parameter) for each in tensors_in(args))
         return self.path not in _HIDDEN_FROM_MODES and overrides.may_apply(args, kwargs)
 
     def _add_replay(self, call: Call, rule: Rule, plan: Plan) -> None:

@@ -36,7 +36,7 @@ def test_an_edit_goes_as_early_as_is_safe(tmp_path):
     done = passes(fix(tmp_path))
     assert_as_the_comments_say(original, path.read_text())
     assert_freed(path, done.stderr)
-    assert "reverted an edit that brought a new fault" in summary_of(done)
+    assert "dropped" not in summary_of(done)
 
 
 @needs("transformers", ">=4.56")

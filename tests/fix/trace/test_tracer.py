@@ -1,46 +1,37 @@
 """A session of `fix` in this process: where its records put the edit, and what it leaves behind."""
 
-import runpy
 import threading
 
 import pytest
 import torch
 
-from dtype_autofix.fix import plan, splicing
 from dtype_autofix.fix.records import TensorSample
-from dtype_autofix.fix.runs import RecordedRun
-from dtype_autofix.fix.trace import tracer
-from dtype_autofix.recording.sinks import Records
+from dtype_autofix.fix.trace import trials
+from dtype_autofix.intercept.calls import Call
+from support import projects
 
 START = "import numpy as np, torch, dtype_autofix\nhead = torch.nn.Linear(2, 1)\n"
 
 
 @pytest.fixture
-def traced(tmp_path):
-    def run(code):
+def samples_of(tmp_path):
+    def run(code, function):
         (path := tmp_path / "train.py").write_text(START + code)
-        session = tracer.start((records := []).append)
-        try:
-            runpy.run_path(str(path))
-        finally:
-            session.close()
-        return RecordedRun(Records(records))
+        samples = projects.traced(path).records.of_type(TensorSample)
+        return [each.columns for each in samples if each.call.function == function]
 
     return run
 
 
 @pytest.fixture
-def fixed(traced):
-    def run(code):
-        edits = {edit for choice in plan.choose(traced(code), {}, lambda edit: True).values() for edit in choice.edits}
-        return splicing.apply((START + code).encode(), edits).text.decode().removeprefix(START)
-
-    return run
+def fixed(tmp_path):
+    return lambda code: projects.edited_in_process(tmp_path / "train.py", START + code).removeprefix(START)
 
 
 def test_a_session_can_be_repeated_and_leaves_nothing_behind(fixed):
     def state():
-        return torch.frombuffer, torch.nn.Module.__call__, threading.Thread._bootstrap_inner, torch.ones(1).shape
+        of_classes = vars(torch.nn.Parameter)["__new__"], vars(torch._C.ScriptFunction)["__call__"]
+        return torch.frombuffer, torch.nn.Module.__call__, threading.Thread._bootstrap_inner, *of_classes
 
     before = state(), torch.overrides._get_current_function_mode()
     for _ in range(2):
@@ -58,10 +49,29 @@ head(x - offsets)
     assert edited in fixed(code)
 
 
-def test_a_sample_of_a_table_is_recorded_by_column(traced):
-    samples = traced("(torch.zeros(1000, 3) + torch.arange(3)).sum()").records.of_type(TensorSample)
-    (columns,) = [each.columns for each in samples if each.call.function == "sum"]
+def test_a_sample_of_a_table_is_recorded_by_column(samples_of):
+    (columns,) = samples_of("(torch.zeros(1000, 3) + torch.arange(3)).tolist()", "tolist")
     assert list(map(set, columns)) == [{0}, {1}, {2}]
+
+
+@pytest.mark.parametrize("update", ["torch.optim.SGD([w], 1).step()", "w.data -= w.grad"])
+def test_each_value_that_leaves_torch_is_sampled_up_to_the_first_update(samples_of, update):
+    code = f"""w = torch.ones(1, requires_grad=True)
+for step in range(5):
+    (loss := w * step).item(), loss.backward()
+    if step == 2:
+        {update}
+"""
+    assert samples_of(code, "item") == [((0.0,),), ((1.0,),), ((2.0,),)]
+
+
+def test_a_trial_leaves_the_generator_of_its_device_alone(device):
+    generator = (
+        torch.cuda.default_generators[torch.cuda.current_device()] if device == "cuda" else torch.default_generator
+    )
+    x, state = torch.ones(64, device=device), generator.get_state()
+    assert trials.Trials().result_of(Call(torch.rand_like, (x,), {}), [x], torch.float64)
+    assert torch.equal(generator.get_state(), state)
 
 
 def test_a_diagnose_block_in_the_program_hides_nothing(fixed):

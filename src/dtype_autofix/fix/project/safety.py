@@ -67,6 +67,8 @@ class Project:
             return False
         holders = self._names.holders_of([node], self._is_a_repaired_call, through_instances=True)
         uses = [node, *(use for name in holders for use in self._names.uses[name])]
+        if self._run.records.of_type(records.IndexingIsUnseen) and any(map(_is_in_an_indexing, uses)):
+            return False
         return holders.isdisjoint(self._named_by_unrun_code) and not any(map(self._goes_to_a_varying_callee, uses))
 
     def _node_of(self, edit: Edit) -> Any:
@@ -203,6 +205,11 @@ def _statement_of(node: Any) -> Any:
     return next(each for each in flow_order.ancestors(node) if isinstance(each, ast.stmt))
 
 
+def _is_in_an_indexing(node: Any) -> bool:
+    targets = getattr(_statement_of(node), "targets", ())
+    return any(isinstance(each, ast.Subscript) for each in (*flow_order.ancestors(node), *targets))
+
+
 def _functions_around(node: Any) -> list[Any]:
     return [each for each in flow_order.ancestors(node) if isinstance(each, (*flow_order.FUNCTIONS, ast.Lambda))]
 
@@ -227,7 +234,8 @@ def _is_a_setting(node: Any) -> bool:
 
 
 def _is_of_classes_or_layers(table: ast.Dict) -> bool:
-    return any(last_name(getattr(value, "func", value))[:1].isupper() for value in table.values)
+    makers = (last_name(getattr(value, "func", value)) for value in table.values)
+    return any(name[:1].isupper() and not (name.isupper() or name.endswith("Tensor")) for name in makers)
 
 
 def _is_one_of_several(node: Any) -> bool:

@@ -39,8 +39,9 @@ def _with_the_same_dtype(node: Any) -> Any:
     """The operand that an expression takes its dtype from, whatever that is."""
     if isinstance(node, ast.UnaryOp) and not isinstance(node.op, ast.Not):
         return node.operand
-    if isinstance(node, ast.Subscript):  # A list or a dictionary is not indexed with a tuple that has a slice.
-        return node.value if any(isinstance(each, ast.Slice) for each in getattr(node.slice, "elts", ())) else None
+    if isinstance(node, ast.Subscript):  # A list or a dictionary is not indexed like this.
+        has_a_slice = any(isinstance(each, ast.Slice) for each in getattr(node.slice, "elts", ()))
+        return node.value if has_a_slice or re.search(r"\bNone\b|\.\.\.", ast.unparse(node.slice)) else None
     method = node.func if isinstance(node, ast.Call) else node
     if not isinstance(method, ast.Attribute) or (method is node) != (method.attr in ("T", "mT")):
         return None

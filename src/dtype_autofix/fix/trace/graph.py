@@ -17,7 +17,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from dtype_autofix.context import tracers
 from dtype_autofix.core.callsites import CallSite
 from dtype_autofix.core.events import dtype_name
-from dtype_autofix.core.tensors import base_of, tensors_in
+from dtype_autofix.core.tensors import base_of, in_pieces, tensors_in
 from dtype_autofix.fix.records import CallId, CandidateEdit, DtypeRuledOut, LinesRan, Parent, UnrepairedCall, ValueId
 from dtype_autofix.fix.trace.candidates import PossibleCast
 from dtype_autofix.recording.locations import Locator, absolute
@@ -139,9 +139,11 @@ class ValueGraph:
             if value := self.value_for(tensor):
                 self.rule_out(value)
 
-    def note_shared_memory(self, tensor: Tensor, value: Value) -> None:
+    def note_shared_memory(self, tensor: Tensor, value: Value, can_be_read: bool) -> None:
         value.shares_memory = True
-        if value.has_an_edit and value.open_dtypes():
+        if not can_be_read:
+            self.rule_out(value)
+        elif value.has_an_edit and value.open_dtypes():
             self._shared_memory[tensor] = value, _checksum(tensor), itertools.count(1)
 
     def check_shared_memory(self, tensor: Tensor) -> None:
@@ -158,5 +160,6 @@ def _checksum(tensor: Tensor) -> str:
     """It is text, in which NaN equals itself, and is empty if the values cannot be read."""
     if not tracers.values_are_hidden(tensor):
         with contextlib.suppress(RuntimeError):  # Under vmap.
-            return repr([tensor.detach().nansum().item(), sample_of(tensor.detach(), 32).tolist()])
+            pieces = (each if each.is_floating_point() else each.long() for (each,) in in_pieces([tensor.detach()]))
+            return repr([*(each.nansum().item() for each in pieces), sample_of(tensor.detach(), 32).tolist()])
     return ""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import multiprocessing
 import os
 import signal
 import sys
@@ -33,7 +34,11 @@ class Lifetime:
         self._recorder.write(ProcessStarted(os.getpid()))
 
     def _end(self) -> None:
-        self._recorder.write(ProcessEnded(os.getpid()))
+        if multiprocessing.parent_process() and (error := sys.exc_info()[1]):  # It is printed after the clean-up.
+            self._record_error(error)
+        daemons = [each.pid for each in multiprocessing.active_children() if each.daemon]  # Python ends them next.
+        for pid in filter(None, [os.getpid(), *daemons]):
+            self._recorder.write(ProcessEnded(pid))
 
     def _before_an_exit(self, call: Call) -> None:
         if call.args == (0,):

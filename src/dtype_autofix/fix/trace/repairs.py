@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections import defaultdict
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -88,7 +89,7 @@ class RepairRecorder:
         if key.call.function in records.GIVE_AN_ARRAY and view_copies.is_the_array_written_to():
             self._recorder.write(records.EditsRuledOut(key.call, Obstacle.LOST_WRITE))
         elif (call := refused_call.locate(changed)) and refused_call.short_edits(call):
-            self._record_each_form(key, call, promotes=traced is not None and traced.needs_float32_at_least(changed))
+            self._record_each_form(key, call, traced.dtypes_that_need_it_too(changed[0].repair) if traced else ())
             if call.is_direct and (narrower := _narrower_dtype(changed)):
                 repair = changed[0].repair._replace(found=changed[0].dtype, used=narrower)
                 wide = [each for each in call.arguments if getattr(each.value, "dtype", None) is changed[0].dtype]
@@ -96,12 +97,14 @@ class RepairRecorder:
                     odd = [(Cast(each.value, None, each.name, repair), each) for each in wide]
                     self._record_each_form(key, call._replace(odd=odd), narrows=True)
 
-    def _record_each_form(self, key: FaultId, call: RefusedCall, promotes: bool = False, narrows: bool = False) -> None:
+    def _record_each_form(
+        self, key: FaultId, call: RefusedCall, also: Collection[Any] = (), narrows: bool = False
+    ) -> None:
         scope, cast = call.scope, call.odd[0][0]
         dtype = _dtype_of_a_plain_cast(cast, cast.template())
         instruction = absolute(key.call.site._replace(file=scope.file, line=scope.line)), scope.instruction
         for form in Form:
-            safe = SafeEdits(call, key.call.function, form, promotes)
+            safe = SafeEdits(call, key.call.function, form, also)
             edits = refused_call.short_edits(call) if form is Form.SHORT else safe.edits()
             if edits and (form is not Form.STOCK_LAYER or safe.layer_classes):
                 edits = tuple(edit._replace(file=os.path.abspath(edit.file)) for edit in edits)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import ast
 import re
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import torch
@@ -21,6 +22,8 @@ from dtype_autofix.edits.edit import Edit
 from dtype_autofix.edits.refused_call import RefusedCall
 from dtype_autofix.fix.records import Form
 from dtype_autofix.fix.trace import dtype_code
+from dtype_autofix.fix.trace.traced_call import INTEGERS_TO_TRY
+from dtype_autofix.numerics import casting
 from dtype_autofix.source import layers
 
 TAKES_ONE_DTYPE = re.compile(
@@ -46,10 +49,10 @@ class _Recipe(NamedTuple):
 
 
 class SafeEdits:
-    def __init__(self, call: RefusedCall, operator: str, form: Form, needs_float32_at_least: bool = False) -> None:
-        """`needs_float32_at_least` says that the operator works in no dtype that is narrower."""
+    def __init__(self, call: RefusedCall, operator: str, form: Form, also: Collection[Any] = ()) -> None:
+        """`also` has the dtypes that the edit may cast besides the one that was refused."""
         self._call, self._scope, self._operator, self._form = call, call.scope, operator.strip("_"), form
-        self._promotes = needs_float32_at_least
+        self._also = also
         self._result: _Recipe | None = None
         self.layer_classes: tuple[str, ...] = ()
         """Those of the called layer and of the one whose weight is read, once an edit reads one."""
@@ -77,8 +80,10 @@ class SafeEdits:
     def _recipe_for(self, cast: Cast, argument: Argument, template: str) -> _Recipe | None:
         found, target = cast.old.dtype, _code_for(cast.dtype)
         was_refused = f"{{operand_dtype}} == {_code_for(found)}"
+        if found in casting.HALVES and {found, *self._also}.issuperset(casting.HALVES):
+            was_refused = "{operand_dtype} in ({torch}.float16, {torch}.bfloat16)"
         is_plain = template in (casts.RELATIVE, casts.plain(cast.dtype))
-        if is_plain and self._promotes:
+        if is_plain and {found, *self._also}.issuperset([*casting.HALVES, *INTEGERS_TO_TRY]):
             return _Recipe(casts.RELATIVE, _PROMOTED)
         is_a_float = cast.dtype.is_floating_point or cast.dtype.is_complex
         if not (cast.repair.is_a_mismatch and is_a_float):
@@ -206,7 +211,7 @@ class SafeEdits:
         is_a_constant = not any(isinstance(each, ast.Name) for each in ast.walk(node))
         if template == _MINIMUM:
             new = repr(int(cast.new) if type(cast.old) is int else cast.new)
-            tests += [] if is_a_constant else [f'-float("inf") < {text} < {new}']
+            tests += [] if is_a_constant else [f"{text} < {new}", f'{text} != -float("inf")']
         elif not (is_a_constant or isinstance(cast.old, torch.dtype)):
             tests.append(f"isinstance({text}, float)")
         self._result = _Recipe(casts.RELATIVE, subject)

@@ -10,9 +10,8 @@ import torch
 from torch import Tensor
 
 from dtype_autofix.context import tracers
-from dtype_autofix.core.events import dtype_name
+from dtype_autofix.core.events import Repair, dtype_name
 from dtype_autofix.core.tensors import base_of, tensors_in
-from dtype_autofix.edits.casts import Cast
 from dtype_autofix.edits.scope import Scope
 from dtype_autofix.fix.records import GIVE_AN_ARRAY, CallReached, CastEnds, FaultId, WidenedResult
 from dtype_autofix.fix.trace import candidates, trials
@@ -23,6 +22,9 @@ from dtype_autofix.fix.trace.trials import Trials
 from dtype_autofix.intercept.calls import Call
 from dtype_autofix.numerics import casting, operands
 
+INTEGERS_TO_TRY = (torch.int64, torch.uint8)
+_LARGEST_TO_TRY = 2**27
+"""Beyond this many elements, a trial could take more memory than the job has left."""
 _SHARE_MEMORY = ("from_numpy", "frombuffer", "as_tensor", "asarray", "detach")
 _READ_INTEGERS = ("item", "tolist", "__int__", "__index__")
 
@@ -78,21 +80,20 @@ class TracedCall:
         if self.widening and not is_in_place:
             self._try_narrowing(self.widening, outputs)
 
-    def needs_float32_at_least(self, changed: list[Cast]) -> bool:
-        """Whether a call that has no kernel for one half dtype has none for the other, and none for integers."""
-        repair = changed[0].repair
-        if repair.is_a_mismatch or repair.found not in casting.HALVES or self.name in GIVE_AN_ARRAY:
-            return False
-        halves = [each for each in self.tensors if each.dtype is repair.found]
-        if not trials.is_safe_to_repeat(self.call) or any(map(tracers.values_are_hidden, halves)):
-            return False
+    def dtypes_that_need_it_too(self, repair: Repair) -> set[torch.dtype]:
+        """For a repair of a half dtype: the other half and the integers, where a cast would do them no harm."""
+        halves = [each for each in self.tensors if each.dtype is repair.found and each.dtype in casting.HALVES]
+        can_be_tried = halves and all(map(_can_be_tried, halves)) and trials.is_safe_to_repeat(self.call)
+        if not can_be_tried or self.name in GIVE_AN_ARRAY:
+            return set()
         # Some functions make float32 of integers themselves, which is the same unless the result is cast back.
         harmless = set() if repair.result_cast else {torch.float32, torch.complex64}
-        return all(
-            {each.dtype for each in self._trials.result_of(self.call, halves, dtype)}
+        return {
+            dtype
+            for dtype in {*casting.HALVES, *(() if repair.is_a_mismatch else INTEGERS_TO_TRY)} - {repair.found}
+            if {each.dtype for each in self._trials.result_of(self.call, halves, dtype)}
             <= (set() if dtype.is_floating_point else harmless)
-            for dtype in {*casting.HALVES, torch.int64, torch.uint8} - {repair.found}
-        )
+        }
 
     def _followed_operands(self) -> list[tuple[Tensor, Value]]:
         return [(tensor, value) for tensor in self.tensors if (value := self.values[id(tensor)])]
@@ -101,8 +102,8 @@ class TracedCall:
         """Find out whether the call would give the same result if an operand had been cast earlier."""
         uncast_result = functools.cache(functools.partial(self._trials.result_of, self.call))
         for tensor, value in self._followed_operands():
-            # A cast of a leaf would have no `.grad`. Nothing may be read while a CUDA graph is captured.
-            if (tensor.requires_grad and tensor.is_leaf) or (value.open_dtypes() and tracers.values_are_hidden(tensor)):
+            is_a_leaf = tensor.requires_grad and tensor.is_leaf  # A cast of it would have no `.grad`.
+            if value.open_dtypes() and (is_a_leaf or not _can_be_tried(tensor)):
                 self._graph.rule_out(value)
             self._graph.check_shared_memory(tensor)
             dtypes = value.open_dtypes()
@@ -132,7 +133,7 @@ class TracedCall:
             self._graph.assign(output, result)
         if dtype in result.open_dtypes():
             floats = [each.is_floating_point() for each in outputs]
-            got = [] if tracers.values_are_hidden(wide[0]) else self._trials.result_of(self.call, wide, dtype)
+            got = self._trials.result_of(self.call, wide, dtype) if all(map(_can_be_tried, wide)) else []
             samples = map(trials.Sample.of, outputs if got else ())
             expected = [
                 each._replace(dtype=wide[0].dtype) if is_float else each for each, is_float in zip(samples, floats)
@@ -168,7 +169,7 @@ class TracedCall:
             value.casts_that_end.add((parent, dtype))
             self._graph.recorder.write(CastEnds(value.key, parent.key, dtype_name(dtype)))
         if output._base is not None or id(output) in self.values or self.name in _SHARE_MEMORY:
-            self._graph.note_shared_memory(output, value)
+            self._graph.note_shared_memory(output, value, can_be_read=_can_be_tried(output))
         if output.dtype is torch.float64 and self._mixes_in_a_model(output):
             value.is_only_promoted = True
         self._graph.assign(output, value)
@@ -193,6 +194,11 @@ class TracedCall:
         value = self._graph.add(self.id, "", output.dtype, parents)
         for tensor in filter(is_followed, (output, base)):
             self._graph.assign(tensor, value)
+
+
+def _can_be_tried(tensor: Tensor) -> bool:
+    """Nothing may be read while a CUDA graph is captured."""
+    return tensor.numel() <= _LARGEST_TO_TRY and not tracers.values_are_hidden(tensor)
 
 
 def _as_float64(results: list[trials.Sample]) -> list[trials.Sample]:

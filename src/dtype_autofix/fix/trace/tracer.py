@@ -12,12 +12,12 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from dtype_autofix.context import dynamo
+from dtype_autofix.context import dynamo, tracers
 from dtype_autofix.core import events
 from dtype_autofix.core.tensors import tensors_in
 from dtype_autofix.edits.casts import Cast
 from dtype_autofix.edits.scope import Scope
-from dtype_autofix.fix.records import TracingFailed
+from dtype_autofix.fix.records import IndexingIsUnseen, TracingFailed
 from dtype_autofix.fix.trace import layer_calls, processes
 from dtype_autofix.fix.trace.graph import ValueGraph
 from dtype_autofix.fix.trace.layer_calls import LayerCall
@@ -47,6 +47,8 @@ def start(sink: Sink) -> Session:
     """Trace this thread and all later ones, until the session that is returned is closed, or the process ends."""
     session, recorder = Session("fix"), Recorder(sink)
     tracer = Tracer(recorder, processes.Lifetime(session, recorder))
+    if not tracers.MODES_SEE_INDEXING:
+        recorder.write(IndexingIsUnseen())
     session.on_close(recorder.flush_counts)
     session.on_fork(recorder.forget_counts)
     session.subscribe(faults.repair_subscribers, tracer.on_repair)
