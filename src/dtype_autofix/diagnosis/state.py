@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import time
 from collections.abc import Callable, Hashable
 from types import FrameType
@@ -111,4 +112,9 @@ class SharedState:
         return call.location
 
     def _forward_location(self) -> Location:
-        return (self.forward_locations.of_the_running_node() or self.locator.here())._replace(is_backward=True)
+        return _in_backward(self.forward_locations.of_the_running_node() or self.locator.here())
+
+
+@functools.lru_cache(maxsize=4096)
+def _in_backward(location: Location) -> Location:
+    return location._replace(is_backward=True)

@@ -25,10 +25,9 @@ def at_first_sight(tensor: Tensor, notes: Notes, shadows: ShadowStore) -> Doubt:
 
 def hand_on(doubt: Doubt, result: Tensor, notes: Notes, has_shadowed_operands: bool, is_taken_over: bool) -> None:
     """Give a result its operands' doubt, or a new one. Integers and booleans are always taken over."""
-    is_inexact = has_shadowed_operands or result.dtype in WIDER
-    is_new = is_inexact and (is_taken_over or not can_have_a_shadow(result))
-    of_the_rest = notes.doubt if notes.doubt and not is_whole(result) else Doubt.NONE
-    notes.doubt = doubt or of_the_rest or (Doubt.TAKEN_OVER if is_new else Doubt.NONE)
+    if doubt or not notes.doubt or is_whole(result):  # Otherwise the rest of its storage keeps the doubt that it has.
+        is_inexact = not doubt and (has_shadowed_operands or result.dtype in WIDER)
+        notes.doubt = Doubt.TAKEN_OVER if is_inexact and (is_taken_over or not can_have_a_shadow(result)) else doubt
 
 
 def is_from_a_kernel(unwritten: Tensor, call: OperatorCall, written: list[Tensor]) -> bool:

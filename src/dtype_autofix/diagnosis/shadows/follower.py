@@ -78,19 +78,15 @@ class ShadowedCall:
 
     def before_op(self) -> None:
         """Keep what an in-place operator is about to overwrite."""
-        self._earlier = [(each, shadow, shadow.sample_of_storage(each)) for each, shadow in self._shadowed.values()]
-        self._gaps = [
-            (Gap.WRITE_WITHOUT_OPERATOR, is_so)
-            for each, shadow, _ in self._earlier
-            for is_so in shadow.adopt_unseen_writes(each)
-        ]
-        if self._doubts and self._shadowed and self.call.operator.name in doubts.DIFFERENCES:
+        self._earlier, self._gaps, self._guards, name = [], [], [], self.call.operator.name
+        for each, shadow in self._shadowed.values():
+            self._earlier.append((each, shadow, shadow.sample_of_storage(each)))
+            for is_so in shadow.adopt_unseen_writes(each):
+                self._gaps.append((Gap.WRITE_WITHOUT_OPERATOR, is_so))
+            if name in overflow_guards.REPLACING and shadow.history and shadow.history.cause:
+                self._guards.append(overflow_guards.before_a_replacement(each, shadow.view_for(each)))
+        if self._doubts and self._shadowed and name in doubts.DIFFERENCES:
             self._give_copies_one_shadow()
-        self._guards = [
-            overflow_guards.before_a_replacement(each, shadow.view_for(each))
-            for each, shadow, _ in (self._earlier if self.call.operator.name in overflow_guards.REPLACING else ())
-            if shadow.history and shadow.history.cause
-        ]
         if self.written:
             self._earlier = [(each, shadow, fingerprint.clone()) for each, shadow, fingerprint in self._earlier]
             if self._can_be_followed() and self._needs_shadows(self.targets()):
@@ -200,7 +196,7 @@ class ShadowedCall:
             return self._stand_ins[id(tensor)]
         if shadowed := self._shadowed.get(id(tensor)):
             return shadowed[1].view_for(tensor)
-        is_written = any(tensor is each for each in self.written)  # The program's own state is written only once.
+        is_written = id(tensor) in map(id, self.written)  # The program's own state is written only once.
         return tensor.to(WIDER.get(tensor.dtype, tensor.dtype), copy=is_written)
 
     def _run_on_shadows(self, returned: Any, wide_operand: Any) -> Sequence[Any] | None:

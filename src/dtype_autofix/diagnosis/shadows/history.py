@@ -47,12 +47,16 @@ def _weight_being_cast() -> str:
 
 def lines_of(roundings: Sequence[Rounding], but: Location) -> list[Location]:
     """The latest few lines that have rounded. The cast of a whole model would be among all of them, and says little."""
-    lines = {each.location.line: each.location for each in roundings if not each.weight}
-    for each in roundings:
-        for earlier in each.earlier_lines:
-            lines.setdefault(earlier.line, earlier)
-    lines.pop(but.line, None)
-    return list(lines.values())[:_EARLIER_LINES]
+    seen, found = {but.line}, []
+    for location in [each.location for each in roundings if not each.weight] + [
+        earlier for each in roundings for earlier in each.earlier_lines
+    ]:
+        if (line := location.line) not in seen:
+            seen.add(line)
+            found.append(location)
+            if len(found) == _EARLIER_LINES:
+                break
+    return found
 
 
 @dataclass
@@ -93,7 +97,8 @@ class Growth:
         )
 
     def with_gain(self, gain: float) -> Growth:
-        return Growth(**{**vars(self), "gain": gain})
+        steepest = self.operator, self.operators_gain, self.has_underflowed, self.roundings
+        return Growth(self.location, self.drift_before, gain, self.values, *steepest)
 
     def may_be_chance(self, times: int) -> bool:
         """Whether a mean or a difference may just have been small. For n values, a gain of g comes once in g ** n."""
@@ -116,7 +121,7 @@ class History:
     is_a_gradient: bool
     is_zero: bool
     """The true value is 0 as far as float32 can tell, so a relative drift has no meaning."""
-    operands: tuple[tuple[Growth | None, Rounding], ...] = ()
+    operands: Sequence[tuple[Growth | None, Rounding]] = ()
     """For each operand, the worst first: where that had lost its value, if it had, and its last rounding."""
     cause: Cause | None = None
     """An inf or a NaN among its ancestors that is reported already, or is deliberate."""
@@ -152,8 +157,9 @@ class History:
 def of_result(name: str, location: Location, dtype: torch.dtype, measured: Drift, operands: list[History]) -> History:
     """Work out the history of an operator's result from those of its operands."""
     share, is_a_cast = measured.share, name in operators.CASTS
-    is_a_gradient = location.is_backward or any(each.is_a_gradient for each in operands)
-    cause = next((each.cause for each in operands if each.cause), None)
+    is_a_gradient, cause = location.is_backward, None
+    for each in operands:
+        is_a_gradient, cause = is_a_gradient or each.is_a_gradient, cause or each.cause
     if len(operands) > 1:
         operands = _that_matter_worst_first(name, measured, operands)
     worst, earlier = operands[0] if operands else None, [each.rounding for each in operands]
@@ -172,7 +178,7 @@ def of_result(name: str, location: Location, dtype: torch.dtype, measured: Drift
     stays_zero = worst is not None and worst.is_zero and share > min(worst.share, 1) / 2
     # A result that is far too large, such as a quotient, is no true 0 if its operand was lost already.
     is_zero = stays_zero or (share > drift.NOISE and (is_a_gradient or not (cause or (worst and worst.is_lost))))
-    own = tuple((each.blamed if each.is_lost else None, each.rounding) for each in operands)
+    own = [(each.blamed if each.is_lost else None, each.rounding) for each in operands]
     return History(measured, share, name, rounding, latest, blamed, is_a_gradient, is_zero, own, cause)
 
 

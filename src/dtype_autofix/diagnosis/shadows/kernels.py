@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -21,6 +22,7 @@ _PRECISION_SETTINGS = [("generic", "all")] + [
     (backend, kind) for backend in ("cuda", "mkldnn") for kind in ("all", "matmul", "conv", "rnn")
 ]
 """Each takes its value from an earlier one, unless it has been set itself. Setting it would end that for good."""
+_precision_of = getattr(torch._C, "_get_fp32_precision_getter", None)
 
 
 def can_run(call: OperatorCall) -> bool:
@@ -42,7 +44,7 @@ def run(wide: OperatorCall, returned: Any) -> Sequence[Any] | None:
         return [input * returned[1] / (1 - p if p < 1 and is_training is not False else 1)]
     if name == "binary_cross_entropy":  # A shadow of 1.0000001 would trip an assertion that leaves a GPU unusable.
         wide.args = [*(each.nan_to_num().clamp(0, 1) for each in wide.args[:2]), *wide.args[2:]]
-    if not any(map(name.__contains__, _WITH_PRODUCTS)):
+    if not (_has_products(name) and _may_use_tf32(name)):
         return wide.run()
     with _without_tf32():
         if name.startswith("scaled_dot_product") and wide.args[0].is_cuda:
@@ -50,13 +52,25 @@ def run(wide: OperatorCall, returned: Any) -> Sequence[Any] | None:
         return _cudnn_rnn(wide) if name in _CUDNN_RNN else wide.run()
 
 
+@functools.cache
+def _has_products(name: str) -> bool:
+    return any(map(name.__contains__, _WITH_PRODUCTS))
+
+
+def _may_use_tf32(name: str) -> bool:
+    """A plain matrix product does so only on request."""
+    if not (_precision_of and name.endswith("mm")):
+        return True
+    return any(_precision_of(backend, "matmul") in ("tf32", "bf16") for backend in ("cuda", "mkldnn"))
+
+
 @contextlib.contextmanager
 def _without_tf32() -> Iterator[None]:
     """TF32 has float16's 10 bits, and is the default for cuDNN. Other threads' operators are waiting meanwhile."""
     with contextlib.ExitStack() as undo:
-        if getter := getattr(torch._C, "_get_fp32_precision_getter", None):
+        if _precision_of:
             for backend, kind in _PRECISION_SETTINGS:
-                if (value := getter(backend, kind)) != "ieee":
+                if (value := _precision_of(backend, kind)) != "ieee":
                     torch._C._set_fp32_precision_setter(backend, kind, "ieee")
                     undo.callback(torch._C._set_fp32_precision_setter, backend, kind, value)
         else:

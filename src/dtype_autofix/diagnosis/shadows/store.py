@@ -21,6 +21,8 @@ from dtype_autofix.recording.samples import positions
 WIDER = {torch.float16: torch.float32, torch.bfloat16: torch.float32, torch.complex32: torch.complex64}
 _SHADOWED = frozenset([*WIDER, *WIDER.values(), torch.float64, torch.complex128])
 _BYTES_BETWEEN_SWEEPS = 2**25
+_SAMPLE_SIZE = 64
+"""Each operator reads several samples. They only place the blame: an output is measured in full."""
 
 
 class Shadow:
@@ -35,7 +37,7 @@ class Shadow:
         self.values, self.dtype = values, dtype
         count = values.numel()
         self._layout, self._storage_bytes = (dtype, values.shape, values.stride()), count * _SIZES[dtype]
-        self._sampled = (len(chosen := positions(count)),), (chosen.step,), 0
+        self._sampled = (len(chosen := positions(count, _SAMPLE_SIZE)),), (chosen.step,), 0
 
     def is_laid_out_as(self, tensor: Tensor) -> bool:
         """Whether `values` is itself the tensor's shadow, as it is for most results."""
