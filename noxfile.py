@@ -86,7 +86,7 @@ def skipped(session):
 
 @nox.session
 def lint(session):
-    session.install(*LINTERS, "executing", "importlib-metadata", "packaging", "wrapt")
+    session.install(*LINTERS, "executing", "importlib-metadata", "jinja2", "packaging", "wrapt")
     session.run("ruff", "check")
     session.run("ruff", "format", "--check")
     session.run("mypy")

@@ -36,6 +36,7 @@ def python(tmp_path_factory):
             "packaging",
             "importlib-metadata",
             "executing",
+            "jinja2",
             python=folder / "bin/python",
         )
     )

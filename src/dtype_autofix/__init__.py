@@ -63,6 +63,13 @@ def diagnose(*, precision: bool = False, max_drift: "float | None" = None) -> "D
     return DiagnoseBlock(precision, max_drift)
 
 
+def load_ipython_extension(shell: "Any") -> None:
+    """Register `%%diagnose`. `%load_ext dtype_autofix` calls this."""
+    from dtype_autofix import magic
+
+    magic.register(shell)
+
+
 def status() -> "Status":
     """What is applied in this process and what has fired, as data that `json.dumps` accepts."""
     from dtype_autofix import startup

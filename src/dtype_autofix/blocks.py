@@ -37,7 +37,7 @@ class DiagnoseBlock:
         self._open: list[tuple[contextlib.ExitStack, collector.Recording]] = []
 
     def __enter__(self) -> Report:
-        report = Report(has_precision=self._max_drift is not None)
+        report = Report(self._max_drift)
         with contextlib.ExitStack() as steps:
             folder = steps.enter_context(RecordFolder.temporary())
             steps.callback(lambda: report.complete(folder.read()))

@@ -63,18 +63,23 @@ def _open_session(request: SessionRequest) -> None:
     from dtype_autofix.recording.sinks import Recorder, RecordFolder
 
     folder = RecordFolder(request.folder)
+    if has_release("torch", "<2.0"):
+        if request.kind != "fix":
+            Recorder(folder.append).write(Unwatched(Gap.OLD_TORCH))
+        return
+    from dtype_autofix.recording.steps import Steps
+
     if request.kind == "fix":
         from dtype_autofix.fix.trace import tracer
 
-        tracer.start(folder.append)
-    elif has_release("torch", "<2.0"):
-        Recorder(folder.append).write(Unwatched(Gap.OLD_TORCH))
+        close = tracer.start(folder.append).close
     else:
         from dtype_autofix.diagnosis import collector
         from dtype_autofix.reports import live
 
         sink = functools.partial(live.print_log_and_store, folder.append)
-        collector.start_recording(folder, sink, request.max_drift)
+        close = collector.start_recording(folder, sink, request.max_drift).stop
+    Steps(request.steps, request.run, folder.append, close).watch()
 
 
 def status(is_installed: bool) -> Status:

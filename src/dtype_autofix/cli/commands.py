@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import argparse
-import contextlib
 import importlib
 import io
-import math
 import os
 import sys
 from collections.abc import Sequence
@@ -14,6 +12,7 @@ from pathlib import Path
 
 import importlib_metadata
 
+from dtype_autofix import options
 from dtype_autofix.cli.errors import UsageError
 from dtype_autofix.core import events, registry
 from dtype_autofix.output import notices
@@ -41,13 +40,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     return status
 
 
-def _share_in(percent: str) -> float:
-    with contextlib.suppress(ValueError):
-        if 0 < (share := float(percent.strip().removesuffix("%")) / 100) < math.inf:
-            return share
-    raise argparse.ArgumentTypeError(f"it has to be a percentage above 0, such as 5 or 0.5%, and not {percent!r}")
-
-
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="dtype-autofix", description="Repairs dtype faults in torch programs.")
     parser.add_argument(
@@ -73,13 +65,15 @@ def _parser() -> argparse.ArgumentParser:
         "folder", type=Path, metavar="DIR", help="the folder that DTYPE_AUTOFIX_LOG named"
     )
     watch = command("diagnose", "diagnose", "run a command, and find where a number goes wrong", has_table=False)
-    watch.add_argument("--precision", action="store_true", help="also measure how far the numbers are from float32")
+    options.add_precision(watch, "also measure how far the numbers are from float32")
+    options.add_steps(watch)
     watch.add_argument(
-        "--max-drift", type=_share_in, metavar="PERCENT", help="the drift that is a finding (12); implies --precision"
+        "--output", action="append", default=[], metavar="FILE", help="also write the report to a .html or .json file"
     )
-    watch.add_argument("--output", metavar="FILE.json", help="also write the report to this file")
+    watch.add_argument("--check", action="store_true", help="end with status 1 on a finding, or if nothing was watched")
     watch.add_argument("command", nargs=argparse.REMAINDER, metavar="-- COMMAND", help="such as: -- python train.py")
     fix = command("fix", "fix", "run a command, and write its repairs into the source as a diff", has_table=False)
-    fix.add_argument("--write", action="store_true", help="apply the edits, and verify them by running again")
+    fix.add_argument("--write", action="store_true", help="verify the edits in a copy of the folder, and apply them")
+    options.add_steps(fix)
     fix.add_argument("command", nargs=argparse.REMAINDER, metavar="-- COMMAND", help="such as: -- python train.py")
     return parser

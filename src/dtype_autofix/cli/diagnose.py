@@ -7,6 +7,7 @@ import os
 import signal
 from pathlib import Path
 
+from dtype_autofix import options
 from dtype_autofix.cli import child
 from dtype_autofix.cli.errors import UsageError
 from dtype_autofix.core import settings
@@ -16,22 +17,22 @@ from dtype_autofix.reports import live, report
 
 
 def run(args: argparse.Namespace) -> int:
-    command, path = child.command_in(args.command, "diagnose"), args.output is not None and _writable(args.output)
-    max_drift = args.max_drift or (settings.DEFAULT_MAX_DRIFT if args.precision else None)
-    status, _, records = child.run(command, f"diagnose={max_drift}" if max_drift else "diagnose")
+    command, paths = child.command_in(args.command, "diagnose"), list(map(_writable, args.output))
+    max_drift, variables = options.max_drift_in(args), {settings.STEPS_VARIABLE: str(args.steps or "")}
+    status, _, records = child.run(command, f"diagnose={max_drift}" if max_drift else "diagnose", variables)
     if status < 0:
         records.of_type(Unwatched).append(Unwatched(Gap.KILLED))
-    result = report.Report(has_precision=bool(max_drift))
+    result = report.Report(max_drift)
     result.complete(records, live.identity_of_stderr())
     for line in result.summary():
         text.say(line)
-    if path:
+    for path in paths:
         result.save(path)
     if status < 0:  # A signal has ended the command, so it ends this process too.
         if -status != signal.SIGKILL:
             signal.signal(-status, signal.SIG_DFL)
         os.kill(os.getpid(), -status)
-    return status
+    return status or int(args.check and bool(result.findings or not result.was_watched))
 
 
 def _writable(name: str) -> Path:

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import argparse
 import functools
+import itertools
 import os
 import secrets
 import signal
 import sys
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 
 from dtype_autofix.cli import child
 from dtype_autofix.cli.errors import UsageError
-from dtype_autofix.core import registry
+from dtype_autofix.core import registry, settings
 from dtype_autofix.fix import launch
 from dtype_autofix.fix.files import SourceFiles
 from dtype_autofix.fix.records import FaultId
@@ -30,7 +31,7 @@ _STOPPING = [each for each in signal.Signals if each.name in ("SIGINT", "SIGTERM
 
 def run(args: argparse.Namespace) -> int:
     command, files = child.command_in(args.command, "fix"), SourceFiles(Path.cwd())
-    start = functools.partial(_start, secrets.randbits(32))
+    start = functools.partial(_start, secrets.randbits(32), args.steps, itertools.count(1))
     for number in _STOPPING:  # So that the copy is removed.
         if signal.getsignal(number) == signal.SIG_DFL:
             signal.signal(number, signal.default_int_handler)
@@ -54,13 +55,21 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _start(
-    seed: int, command: list[str], variables: Mapping[str, str], folder: str | None = None, stdin: int | None = None
+    seed: int,
+    steps: int | None,
+    runs: Iterator[int],
+    command: list[str],
+    variables: Mapping[str, str],
+    folder: str | None = None,
+    stdin: int | None = None,
 ) -> tuple[Records, int, bool]:
     variables = {
         **variables,
         "DTYPE_AUTOFIX": "all" if registry.current_settings().mode == "all" else "on",
         "PYTHONHASHSEED": os.environ.get("PYTHONHASHSEED", str(seed)),
         launch.SEED: str(seed),
+        settings.STEPS_VARIABLE: str(steps or ""),
+        settings.RUN_VARIABLE: str(next(runs)),
     }
     status, received, records = child.run(
         command, "fix", variables, cwd=folder, stdin=stdin, stdout=sys.stderr.fileno()
@@ -112,7 +121,7 @@ def _summarize(
         _say(line)
     if has_a_diff or last.error or last.faults or rounds.faults_not_reached or not last.is_complete:
         return 1
-    _say(fix_messages.VERIFIED if files.changed() else fix_messages.NOTHING_TO_FIX)
+    _say(fix_messages.for_success(last, is_edited=bool(files.changed())))
     return 0
 
 

@@ -23,6 +23,7 @@ MAX_NAMED_UNREADABLE = 20
 
 _READABLE_VERSIONS = (1, 2)
 _ADDED_IN_FORMAT_2 = {"kind": "repair", "message": ""}
+_MOST_LAYERS_SHOWN = 3
 _FIELD_TYPES: dict[str, Any] = {
     **dict.fromkeys(["time", "host", "patch", "file", "from", "to", "fix_by_hand", "kind", "message"], str),
     **dict.fromkeys(["pid", "line", "count"], int),
@@ -52,24 +53,27 @@ class _Tally:
         if record["kind"] != "repair":
             self._fields.update(kind=record["kind"], message=record["message"])
         self._dtypes: set[str] = set()
+        self._layers: dict[str, None] = {}
         self._ranks: set[Any] = set()
         self._processes: set[tuple[str, int]] = set()
         self._precision_lost, self._count, self._first_time = False, 0, record["time"]
 
     def add(self, record: dict[str, Any]) -> bool:
         """Whether the record had anything new in it."""
-        known = len(self._dtypes) + len(self._ranks) + len(self._processes)
+        known = len(self._dtypes) + len(self._layers) + len(self._ranks) + len(self._processes)
         self._dtypes.add(f"{record['from']} -> {record['to']}")
+        self._layers.update({layer: None} if (layer := record.get("layer")) and isinstance(layer, str) else {})
         self._ranks.add(record["rank"])
         self._processes.add((record["host"], record["pid"]))
         self._precision_lost |= record["precision_lost"]
         self._count += record["count"]
         self._first_time = min(self._first_time, record["time"])
-        return known < len(self._dtypes) + len(self._ranks) + len(self._processes)
+        return known < len(self._dtypes) + len(self._layers) + len(self._ranks) + len(self._processes)
 
     def summary(self) -> dict[str, Any]:
         return {
             **self._fields,
+            "layers": list(self._layers),
             "dtypes": sorted(self._dtypes),
             "precision_lost": self._precision_lost,
             "count": self._count,
@@ -147,6 +151,9 @@ def table(report: MergedLogs) -> str:
     rows = [f"{count:>9}  {'PROCESSES':>9}  {'PATCH':<28}  LINE"]
     for line in report.lines:
         rows.append(printable(f"{line['count']:>9}  {line['processes']:>9}  {line['patch']:<28}  ") + _place(line))
+        if layers := line["layers"]:
+            more = f" and {len(layers) - _MOST_LAYERS_SHOWN} more" if layers[_MOST_LAYERS_SHOWN:] else ""
+            rows.append(printable(f"{' ' * 11}in {', '.join(layers[:_MOST_LAYERS_SHOWN])}{more}"))
         precision = "loses precision" if line["precision_lost"] else "exact"
         what = f"{line['kind']}: {line['message']}" if "kind" in line else f"{', '.join(line['dtypes'])} ({precision})"
         if line["ranks"]:

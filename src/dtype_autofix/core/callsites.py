@@ -17,9 +17,20 @@ class CallSite(NamedTuple):
 
 def site_at(file: str, line: int) -> CallSite:
     """IPython gives each cell the name of a file that does not exist, and its tracebacks show the cell instead."""
-    shell = getattr(getattr(sys.modules.get("IPython"), "InteractiveShell", None), "_instance", None)
-    number = shell and getattr(shell.compile, "_filename_map", {}).get(file)
+    number = cell_numbers().get(file)
     return CallSite(file if number is None else f"Cell In[{number}]", line)
+
+
+def file_behind(site: CallSite) -> str:
+    """The name under which `linecache` has a site's source. A magic's cell comes after the cell that calls it."""
+    return next(
+        (file for file, number in reversed(cell_numbers().items()) if site.file == f"Cell In[{number}]"), site.file
+    )
+
+
+def cell_numbers() -> dict[str, int]:
+    shell = getattr(getattr(sys.modules.get("IPython"), "InteractiveShell", None), "_instance", None)
+    return getattr(shell.compile, "_filename_map", {}) if shell else {}
 
 
 def rank() -> int | None:

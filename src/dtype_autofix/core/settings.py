@@ -9,6 +9,8 @@ from typing import NamedTuple
 MODES = ("on", "off", "all", "strict")
 SESSION_VARIABLE = "DTYPE_AUTOFIX_SESSION"
 """`diagnose` and `fix` set this for their command, as KIND:FOLDER. For shadows, KIND is diagnose=MAX_DRIFT."""
+STEPS_VARIABLE, RUN_VARIABLE = "DTYPE_AUTOFIX_STEPS", "DTYPE_AUTOFIX_RUN"
+"""They also set these: the value of `--steps`, and the number of the run."""
 DEFAULT_MAX_DRIFT = 0.12
 _OFF = ("off", "0", "false", "no")  # The import hook has copies of these two, since it may not import this.
 
@@ -22,6 +24,8 @@ class SessionRequest(NamedTuple):
     """Where the process leaves its records."""
     max_drift: float | None = None
     """It is set if the values are to have shadows."""
+    steps: int | None = None
+    run: str = ""
 
 
 class Settings(NamedTuple):
@@ -55,7 +59,10 @@ def read(patch_ids: Collection[str], environ: Mapping[str, str] = os.environ) ->
     log_folder = os.path.abspath(os.path.expanduser(folder)) if folder else None
     kind, _, records = environ.get(SESSION_VARIABLE, "").partition(":")
     kind, _, max_drift = kind.partition("=")
-    session = SessionRequest(kind, records, float(max_drift) if max_drift else None) if records else None
+    session = None
+    if records:
+        steps, run = int(environ.get(STEPS_VARIABLE) or 0) or None, environ.get(RUN_VARIABLE, "")
+        session = SessionRequest(kind, records, float(max_drift) if max_drift else None, steps, run)
     return Settings(mode, disabled, enabled, log_folder, session, tuple(mistakes))
 
 

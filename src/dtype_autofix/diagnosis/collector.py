@@ -14,6 +14,7 @@ from dtype_autofix.core import events
 from dtype_autofix.core.tensors import tensors_in
 from dtype_autofix.diagnosis import mode, pauses
 from dtype_autofix.diagnosis.checks.runner import CheckRunner
+from dtype_autofix.diagnosis.layer_outputs import LayerWatch
 from dtype_autofix.diagnosis.notes import UNWRITTEN
 from dtype_autofix.diagnosis.operators import Operator, OperatorCall, operator_for
 from dtype_autofix.diagnosis.plain_tensors import is_plain
@@ -75,6 +76,7 @@ class Collector:
         self._may_capture, self._has_compiled = torch.backends.cuda.is_built(), False
         mode.MODE.receiver = self
         session.on_close(setattr, mode.MODE, "receiver", None)
+        self._layers = LayerWatch(self._state)
         session.on_close(self._state.notes.clear)
         session.on_new_threads(mode.enter)
         session.on_error(self.explain)
@@ -99,7 +101,7 @@ class Collector:
         if max_drift is not None:
             from dtype_autofix.diagnosis.shadows.audit import PrecisionAudit
 
-            self._audit = self._audit or PrecisionAudit(self._state)
+            self._layers.shadows = self._audit = self._audit or PrecisionAudit(self._state)
             self._audit.add(recorder, max_drift)
 
     def remove(self, recording: Recording) -> None:
@@ -117,7 +119,8 @@ class Collector:
         try:
             self._checks.write_undecided(recorder)
             if self._audit and not self._audit.remove(recorder):
-                self._audit = None
+                self._layers.shadows = self._audit = None
+            self._layers.finish(recorder)
             recorder.flush_counts()
         finally:
             resume()
@@ -201,7 +204,9 @@ class Collector:
     def _pause(self, gap: Gap) -> Callable[[], Any]:
         self._state.write(Unwatched(gap))
         self._has_compiled = self._state.has_missed_operators = True
-        resumes = [mode.leave(), *([self._audit.pause()] if self._audit else [])]
+        if self._state.shadows:
+            self._state.shadows.have_let_values_out = True
+        resumes = mode.leave(), self._layers.pause()
         return lambda: [resume() for resume in resumes]
 
     def _check_python_numbers(self, constructor: Call) -> None:

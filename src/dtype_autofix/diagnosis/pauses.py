@@ -48,6 +48,12 @@ def is_capturing() -> bool:
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
+def may_read_values() -> bool:
+    """A tracer would record the read, a transform such as vmap would wrap it, and it spoils a capture."""
+    is_traced = torch._C._is_tracing() or torch._C._are_functorch_transforms_active()
+    return mode.is_on() and not (is_traced or is_capturing())
+
+
 def is_in_a_compiled_backward() -> bool:
     """No hook of dynamo's runs there. A check would allocate in the memory pool of the model's CUDA graph."""
     return type(torch._C._current_autograd_node()).__name__ == "CompiledFunctionBackward"

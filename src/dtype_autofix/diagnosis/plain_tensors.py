@@ -12,6 +12,8 @@ from torch import Tensor
 from dtype_autofix.context import tracers
 
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+HIGHEST_MASK, LOWEST_SCORE = -9000.0, -900.0
+"""The mildest mask in common use is -10,000."""
 _DEEPEST = 4
 
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from dtype_autofix.core.events import Fault
 from dtype_autofix.fix import records
 from dtype_autofix.fix.records import CandidateEdit, FaultId, Obstacle, ProcessEnded, ProcessStarted, ValueId
-from dtype_autofix.recording.records import RecordsLost, WatchStarted
+from dtype_autofix.recording.records import RecordsLost, Stopped, WatchStarted
 from dtype_autofix.recording.sinks import Records
 
 
@@ -44,6 +44,7 @@ class RecordedRun:
         self.was_watched = bool(recorded.of_type(WatchStarted))
         self.has_lost_records = bool(recorded.of_type(RecordsLost))
         self.values, self.faults = _values_in(recorded), _faults_in(recorded)
+        self.stop = next(iter(recorded.of_type(Stopped)), None)
         self.unrepaired_calls = set(recorded.of_type(records.UnrepairedCall))
         # Once a rank has failed, the others and their launcher fail too.
         errors = [each for each in recorded.of_type(records.UncaughtError) if status or not each.may_be_handled]

@@ -310,6 +310,20 @@ class OutputDrift(NamedTuple):
         return self.non_finite, self.drift or 0.0
 
 
+class LayerOutputs(NamedTuple):
+    """The worst that a layer has returned so far in one process."""
+
+    name: str
+    name_with_model: str
+    dtype: str
+    """That of the first tensor, or of the first float if there is one. Empty if it returns no tensor."""
+    first_time: float
+    largest: float | None = None
+    """The magnitude of the finite values, without masks. It is the shadow's where there is one."""
+    is_finite: bool = True
+    drift: float | None = None
+
+
 class RepairSite(NamedTuple):
     """The key under which repairs are counted."""
 

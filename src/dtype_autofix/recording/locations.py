@@ -86,6 +86,10 @@ class Locator:
         caller, name = self._describe_the_call_of(layer, stack.frame_at(depth))
         return self.location_of(user or caller, library, name)
 
+    def name_of_the_running(self, layer: Any) -> LayerName:
+        calls = layers.calls()
+        return self._names.name_of(layer, calls[0]) if calls else LayerName(*[type(layer).__name__] * 2)
+
     def is_in_a_repair(self) -> bool:
         """Whether a patch has made the running call. It casts and sums on trial, and checks the outcome itself."""
         for frame in stack.frames():

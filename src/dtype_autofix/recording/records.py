@@ -51,6 +51,16 @@ class RecordsLost(NamedTuple):
     """A process could not write some of its records, as on a full disk."""
 
 
+class Stopped(NamedTuple):
+    """`--steps` has ended a process."""
+
+    steps: int
+    has_an_optimizer: bool
+    """Without one, the calls of a model were counted."""
+    sites: tuple[CallSite, ...]
+    """The user's lines on the stack."""
+
+
 class Count(NamedTuple):
     """`key` has occurred `number` more times."""
 

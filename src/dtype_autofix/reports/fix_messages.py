@@ -10,7 +10,7 @@ from dtype_autofix.fix.records import FaultId, Obstacle, WarningAnnounced
 from dtype_autofix.fix.reruns import CannotRerunError, Hindrance
 from dtype_autofix.fix.runs import RecordedRun
 from dtype_autofix.fix.verification import Problem
-from dtype_autofix.reports.sentences import NO_PROCESS_WAS_WATCHED
+from dtype_autofix.reports import sentences
 
 STARTING = (
     f"the command runs once here. Up to {rounds.MOST_RUNS - 1} more runs, in a temporary copy of this folder, verify "
@@ -23,8 +23,6 @@ TOO_MANY_FILES = (
 INTERRUPTED = "interrupted during a rerun."
 EDITED = "edited {}."
 NOT_WRITTEN = "the diff for {} is unverified, and has not been applied. `git apply` takes it."
-_RAN_CLEANLY = "ran to its end and needed no repair. That does not prove its results right."
-VERIFIED, NOTHING_TO_FIX = f"verified. The edited program {_RAN_CLEANLY}", f"nothing to fix. The program {_RAN_CLEANLY}"
 _PROBLEMS = {
     Problem.NEW_ERROR: "dropped an edit that brought a new error, {}.",
     Problem.NOT_REACHED: "dropped an edit that this run did not reach.",
@@ -68,6 +66,14 @@ def for_progress(event: rounds.Progress) -> str:
     return "two runs of this program differ by themselves, so each edit was compared with its repair in the first run."
 
 
+def for_success(last: RecordedRun, is_edited: bool) -> str:
+    verdict, program = ("verified", "The edited program") if is_edited else ("nothing to fix", "The program")
+    if last.stop:
+        verdict += f", in the first {sentences.for_a_count(last.stop)} only"
+    ran = "needed no repair in those" if last.stop else "ran to its end and needed no repair"
+    return f"{verdict}. {program} {ran}. That does not prove its results right."
+
+
 def for_a_hindrance(error: CannotRerunError) -> str:
     reason = _HINDRANCES[error.hindrance].format(error.detail)
     return f"cannot verify the edits, because {reason}{'' if reason.endswith('?') else '.'}"
@@ -108,4 +114,4 @@ def _what_was_not_seen(last: RecordedRun) -> Iterator[str]:
     elif last.error:
         yield f"an error ended the run, or a part of it, so the code after it has not been seen: {last.error}"
     elif not last.was_watched:
-        yield f"watched nothing, because {NO_PROCESS_WAS_WATCHED}"
+        yield f"watched nothing, because {sentences.NO_PROCESS_WAS_WATCHED}"

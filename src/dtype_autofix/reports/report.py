@@ -15,9 +15,10 @@ from dtype_autofix.core.callsites import CallSite
 from dtype_autofix.output import text
 from dtype_autofix.recording import findings
 from dtype_autofix.recording.findings import Detection, OutputDrift, PatchWarning, Symptom, Unwatched
-from dtype_autofix.recording.records import SharedPaths, WatchStarted
+from dtype_autofix.recording.records import SharedPaths, Stopped, WatchStarted
 from dtype_autofix.recording.sinks import Records
-from dtype_autofix.reports import fixes_by_hand, sentences
+from dtype_autofix.reports import excerpts, fixes_by_hand, layer_rows, sentences
+from dtype_autofix.reports.layer_rows import LayerRow
 
 FORMAT_VERSION = 1
 _MOST_ROWS = 10
@@ -60,6 +61,12 @@ class Finding:
         return cls(fault.patch, *fault.site, fault.layer, found.subject, found.dtype, rank, message, fault.by_hand)
 
     @property
+    def sites(self) -> list[CallSite]:
+        """The user's line, and the library's if it has one."""
+        library = [CallSite(self.library_file, self.library_line or 0)] if self.library_file else []
+        return [CallSite(self.file, self.line), *library]
+
+    @property
     def heading(self) -> str:
         return events.heading(self.kind, CallSite(self.file, self.line), self.rank, self.layer)
 
@@ -99,24 +106,32 @@ class RepairRow:
 class Report:
     """What `diagnose` has found. It is empty until the watched block or command has ended."""
 
-    def __init__(self, has_precision: bool = False) -> None:
+    def __init__(self, max_drift: float | None = None) -> None:
+        self.max_drift = max_drift
+        """The threshold of a finding, or None for a run without shadows."""
         self.findings: list[Finding] = []
         """The most harmful first, and otherwise in the order of their causes."""
         self.drifts: list[DriftRow] = []
         """The worst first."""
+        self.layers: list[LayerRow] = []
+        """In the order in which they first returned."""
         self.repairs: list[RepairRow] = []
         self.unwatched: list[str] = []
         """A sentence for each part of the program that could not be watched."""
-        self._has_precision = has_precision
-        self._is_complete = self._was_watched = False
+        self._stop: Stopped | None = None
+        self._excerpts: dict[CallSite, excerpts.Excerpt] = {}
+        self._is_complete = self.was_watched = False
         self._gaps: list[str] = []
         self._printed: set[Finding] = set()
 
     def complete(self, records: Records, stderr: tuple[int, int] | None = None) -> None:
         """Fill the report in. The summary does not repeat the findings that have been printed to `stderr`."""
-        self._is_complete, self._was_watched = True, bool(records.of_type(WatchStarted))
+        self._is_complete, self.was_watched = True, bool(records.of_type(WatchStarted))
         by_key = _findings_in(records)
         self.findings, self.drifts = list(by_key.values()), _drifts_in(records)
+        self.layers, self._stop = layer_rows.merged(records), next(iter(records.of_type(Stopped)), None)
+        # The source is read now, since it may have been edited by the time that the page is made.
+        self._excerpts = {site: excerpts.around(site) for each in self.findings for site in each.sites}
         printed = {each.symptom.key for each in records.of_type(Detection) if stderr and each.printed_to == stderr}
         self._printed = {finding for key, finding in by_key.items() if key in printed}
         self.repairs = [
@@ -125,27 +140,40 @@ class Report:
         gaps = sorted(set(records.of_type(Unwatched)), key=lambda each: (each.gap.value, each.name))
         self._gaps = list(map(sentences.for_gap, gaps))
         self.unwatched = [f"diagnose could not watch {gap}." for gap in self._gaps]
-        if not self._was_watched:
+        if not self.was_watched:
             self.unwatched.append(f"Nothing was watched, because {sentences.NO_PROCESS_WAS_WATCHED}")
 
     def to_dict(self) -> dict[str, Any]:
         """The report as data that `json.dumps` accepts."""
         tables = {
-            name: list(map(dataclasses.asdict, getattr(self, name))) for name in ("findings", "drifts", "repairs")
+            name: list(map(dataclasses.asdict, getattr(self, name)))
+            for name in ("findings", "drifts", "layers", "repairs")
         }
         return {"format_version": FORMAT_VERSION, **tables, "unwatched": list(self.unwatched)}
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the report to a file whose name ends in .json."""
-        checked_path(path).write_text(json.dumps(self.to_dict(), indent=2) + "\n", encoding="utf-8")
+        """Write the report as a page or as JSON, to a file whose name ends in .html or .json."""
+        is_json = (path := checked_path(path)).suffix.lower() == ".json"
+        contents = json.dumps(self.to_dict(), indent=2) + "\n" if is_json else self._as_html(is_a_document=True)
+        path.write_text(contents, encoding="utf-8", errors="backslashreplace")
+
+    def _repr_html_(self) -> str | None:
+        return self._as_html(is_a_document=False) if self._is_complete else None
+
+    def _as_html(self, is_a_document: bool) -> str:
+        from dtype_autofix.reports import page  # A job that makes no page does not import Jinja2.
+
+        return page.render(self, self._excerpts, self._stop, is_a_document)
 
     def summary(self) -> list[str]:
         """The lines of the closing summary."""
         if not self._is_complete:
             return ["diagnose is still watching. Its report is complete once the block has ended."]
-        if not self._was_watched:
+        if not self.was_watched:
             return [f"nothing was watched, because {sentences.NO_PROCESS_WAS_WATCHED}"]
-        return list(map(text.for_terminal, [*self._drift_table(), *self._list_of_findings()]))
+        stopped = [f"--steps has ended the program after {sentences.for_a_count(self._stop)}."] if self._stop else []
+        too_large = filter(None, [layer_rows.line_on_float16(self.layers)])
+        return list(map(text.for_terminal, [*stopped, *self._drift_table(), *too_large, *self._list_of_findings()]))
 
     def __str__(self) -> str:
         return "\n".join(f"{events.PREFIX} {line}" for line in self.summary())
@@ -155,7 +183,7 @@ class Report:
     def _drift_table(self) -> Iterator[str]:
         if self.drifts:
             yield "drift from float32, worst first:"
-        elif self._has_precision:
+        elif self.max_drift:
             yield (
                 "nothing was compared with float32, because no half-precision value was seen to reach an output, other "
                 "than through comparisons, indices or Python's numbers."
@@ -187,8 +215,8 @@ def as_fault(symptom: Symptom) -> events.Fault:
 
 
 def checked_path(path: str | os.PathLike[str]) -> Path:
-    if (checked := Path(path).expanduser()).suffix.lower() != ".json":
-        raise ValueError(f"a report is written as JSON, so its name has to end in .json, which {str(path)!r} does not.")
+    if (checked := Path(path).expanduser()).suffix.lower() not in (".html", ".json"):
+        raise ValueError(f"a report's name has to end in .html or .json, which {str(path)!r} does not.")
     return checked
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from dtype_autofix.recording import findings
 from dtype_autofix.recording.findings import Blame, Evidence, Excuse, Gap, Output, OutputDrift, Symptom, Unwatched
-from dtype_autofix.recording.records import Location
+from dtype_autofix.recording.records import Location, Stopped
 
 NO_PROCESS_WAS_WATCHED = (
     "no process imported torch with this package started. If the command uses another Python, install dtype-autofix "
@@ -270,3 +270,8 @@ def _precision_lost(found: findings.PrecisionLost) -> Wording:
         sizes = f"The result is {found.drift:,.{0 if found.drift >= 0.1 else 2}%} from float32."
     reaches = f"the error reaches {for_output(found.output)} at {found.output.site}"
     return Wording(f"{cause}, and {reaches}. {_roundings(found.blame)}", sizes)
+
+
+def for_a_count(stop: Stopped) -> str:
+    """Such as "3 steps"."""
+    return f"{stop.steps} {'step' if stop.has_an_optimizer else 'model call'}{'s' * (stop.steps > 1)}"

@@ -5,12 +5,10 @@ from __future__ import annotations
 import functools
 import threading
 from collections.abc import Callable
-from types import ModuleType
 from typing import Any
 
 import torch
 
-from dtype_autofix.context import dynamo
 from dtype_autofix.diagnosis import mode, pauses
 from dtype_autofix.diagnosis.forward_locations import is_in_backward
 from dtype_autofix.diagnosis.notes import Doubt
@@ -24,7 +22,7 @@ from dtype_autofix.diagnosis.shadows.store import ShadowStore
 from dtype_autofix.diagnosis.shadows.table import DriftTable, DriftTables
 from dtype_autofix.diagnosis.state import SharedState, is_a_device_error
 from dtype_autofix.intercept import optimizers
-from dtype_autofix.intercept.calls import BEFORE, Call, Plan
+from dtype_autofix.intercept.calls import BEFORE, Call
 from dtype_autofix.intercept.guard import is_out_of_memory, warn_of_failure
 from dtype_autofix.recording.findings import Gap
 from dtype_autofix.recording.session import Session
@@ -43,7 +41,7 @@ class PrecisionAudit:
         self._store, self._tables = ShadowStore(state.notes), DriftTables()
         self._outputs = Outputs(state, self._store, self._tables, self._fail)
         self._updates = updates.WeightUpdates(state.notes)
-        self._lock, self._layer_hook = threading.RLock(), None
+        self._lock = threading.RLock()
         self.is_running, state.shadows = True, self._store
         self._add_hooks()
 
@@ -91,13 +89,16 @@ class PrecisionAudit:
         if "c10d" in getattr(function, "namespace", "") and "broadcast" not in function.name():
             self._safely(self._outputs.at_a_collective, args)
 
-    def pause(self) -> Callable[[], Any]:
-        """Take off the hook on all layers, with which dynamo would warn, and trace them in another way."""
-        hook, self._layer_hook, self._store.have_let_values_out = self._layer_hook, None, True
-        if hook is None:
-            return lambda: None
-        hook.remove()
-        return self._hook_layers
+    def after_a_layer(self, layer: Any, returned: Any) -> None:
+        self._outside_the_mode(self._outputs.at_the_end_of_a_layer, layer, returned)
+
+    def compare_with_its_shadow(self, tensor: torch.Tensor) -> tuple[torch.Tensor, float | None]:
+        """The shadow, or the tensor itself if it has none, and the drift, or None where that has no meaning."""
+        end_turn = self.take_a_turn()
+        try:
+            return self._safely(self._outputs.of_a_layer, tensor) or (tensor, None)
+        finally:
+            end_turn()
 
     def _before_op(self, call: OperatorCall) -> Callable[[Any], Reader | None] | None:
         """Returns a function that takes the operator's result, if the shadows have anything to do with that."""
@@ -162,15 +163,13 @@ class PrecisionAudit:
 
     def _stop(self) -> None:
         self.is_running, self._state.shadows = False, None
-        self.pause()
+        self._store.have_let_values_out = True
         self._store.give_up_all()
 
     def _add_hooks(self) -> None:
         """`item` and its relatives are operators, and need no hook."""
         session, outputs = self._session, self._outputs
-        self._hook_layers()
         session.on_fork(self._tables.forget)
-        session.when_imported("torch._dynamo", self._pause_in_compiled_layers)
         session.when_imported(
             "safetensors.torch",
             lambda module: session.add(module, "save_file", BEFORE, self._reading("save"), _is_watched),
@@ -191,19 +190,6 @@ class PrecisionAudit:
         optimizers.hook_before_update(
             session, functools.partial(self._show_first_argument, self._at_a_step), _is_watched
         )
-
-    def _hook_layers(self) -> None:
-        if self.is_running:
-            self._layer_hook = torch.nn.modules.module.register_module_forward_hook(self._after_a_layer)
-
-    def _pause_in_compiled_layers(self, module: ModuleType) -> None:
-        if "__call__" in vars(layer := module.eval_frame.OptimizedModule):
-            self._session.add(layer, "__call__", BEFORE, lambda call: Plan(cleanup=self.pause()))
-
-    @dynamo.skip_frames_of
-    def _after_a_layer(self, layer: Any, args: Any, returned: Any) -> None:
-        if not dynamo.is_tracing():  # Another thread may have put the hook back.
-            dynamo.call_without_dynamo(self._outside_the_mode, self._outputs.at_the_end_of_a_layer, layer, returned)
 
     def _keep_a_copy(self, tensor: Any) -> None:
         """A kernel may write through the address. Weights are only read so, and a copy of them would be large."""
@@ -228,9 +214,7 @@ class PrecisionAudit:
         self._outside_the_mode(measure, call.get(call.names[0]))
 
     def _outside_the_mode(self, function: Callable[..., None], *args: Any) -> None:
-        """A tracer would record the comparison, a transform such as vmap would wrap it, and it spoils a capture."""
-        is_traced = torch.jit.is_tracing() or torch._C._are_functorch_transforms_active()
-        if mode.is_on() and not (is_traced or pauses.is_capturing()):
+        if pauses.may_read_values():
             resume, end_turn = mode.leave(), self.take_a_turn()
             try:
                 self._safely(function, *args)

@@ -10,13 +10,12 @@ import torch
 from torch import Tensor
 
 from dtype_autofix.core.settings import DEFAULT_MAX_DRIFT
+from dtype_autofix.diagnosis.plain_tensors import HIGHEST_MASK, LOWEST_SCORE
 
 _GRADIENTS_OVER_VALUES = 0.5 / DEFAULT_MAX_DRIFT
 NOISE = 1000.0
 """A shadow that is this many times smaller than the error is no more than float32's own rounding."""
 _CHUNK_SIZE = 2**20
-_HIGHEST_MASK, _LOWEST_SCORE = -9000.0, -900.0
-"""The mildest mask in common use is -10,000."""
 _LARGEST = 1e15
 """Squares of larger values would overflow."""
 _norm = torch.linalg.vector_norm
@@ -68,7 +67,7 @@ def of_tensors(real: Tensor, shadow: Tensor, sums: list[list[float]], has_overfl
 def of_samples(real: list[float], shadow: list[float]) -> tuple[Drift, bool]:
     """Measure samples, and tell whether all their values are ordinary: no mask, inf or NaN."""
     error, size = math.dist(real, shadow), math.hypot(*shadow)
-    if _are_ordinary(error, size, -size if size < -_HIGHEST_MASK else min(shadow)):
+    if _are_ordinary(error, size, -size if size < -HIGHEST_MASK else min(shadow)):
         return Drift(error**2, size**2, len(shadow)), True
     own, wide = torch.tensor([real, shadow], dtype=torch.float64, device="cpu")
     return _of_any_values(own, wide, _has_the_gap_of_a_mask(own), has_overflowed=False), False
@@ -89,22 +88,24 @@ def adopt_where_only_the_shadow_failed(real: Tensor, shadow: Tensor) -> None:
 
 
 def _chunks(real: Tensor, shadow: Tensor) -> Iterable[tuple[Tensor, Tensor]]:
+    if real.numel() <= _CHUNK_SIZE:
+        return [(real.reshape(-1), shadow.reshape(-1))]
     return zip(real.reshape(-1).split(_CHUNK_SIZE), shadow.reshape(-1).split(_CHUNK_SIZE))
 
 
 def _are_ordinary(error: float, size: float, lowest: float) -> bool:
-    return error + size < _LARGEST and lowest > _HIGHEST_MASK
+    return error + size < _LARGEST and lowest > HIGHEST_MASK
 
 
 def _has_the_gap_of_a_mask(real: Tensor) -> bool:
     """Low values may be a mask only if the others are all far higher. Otherwise they are such as sums of logarithms."""
-    is_high = real > _LOWEST_SCORE
-    return bool(is_high.any() & ~((real > _HIGHEST_MASK) & ~is_high).any())
+    is_high = real > LOWEST_SCORE
+    return bool(is_high.any() & ~((real > HIGHEST_MASK) & ~is_high).any())
 
 
 def _is_low_in_both(real: Tensor, shadow: Tensor) -> Tensor:
     """A mask differs from its shadow by no more than rounding."""
-    return (real <= _HIGHEST_MASK) & ((real - shadow).abs() <= -0.02 * shadow)
+    return (real <= HIGHEST_MASK) & ((real - shadow).abs() <= -0.02 * shadow)
 
 
 def _of_any_values(real: Tensor, shadow: Tensor, may_have_masks: bool, has_overflowed: bool) -> Drift:
@@ -112,7 +113,7 @@ def _of_any_values(real: Tensor, shadow: Tensor, may_have_masks: bool, has_overf
     if may_have_masks:
         counts &= ~_is_low_in_both(real, shadow)
         if not has_overflowed:
-            counts &= ~(real.isneginf() & (shadow <= _HIGHEST_MASK))
+            counts &= ~(real.isneginf() & (shadow <= HIGHEST_MASK))
     kept = counts & real.isfinite()
     real, shadow, counted = real[kept], shadow[kept], int(counts.sum())
     scale = max(real.abs().max().item(), shadow.abs().max().item(), 1.0) if len(real) else 1.0

@@ -60,6 +60,17 @@ class Outputs:
             kept = mask.to(tensor.device) != 0 if is_padded else None
             self._add(Output("model", absolute(stack.users_site()), type(layer).__name__, field), [tensor], kept)
 
+    def of_a_layer(self, tensor: Tensor) -> tuple[Tensor, float | None]:
+        """Measure a layer's result for its row. It has not left the model yet, so that makes no finding."""
+        if (shadow := self._store.shadow_for(tensor)) is None or (past := shadow.history) is None:
+            return tensor, 0.0
+        wide = shadow.view_for(tensor)
+        fingerprint, *sums = reads.read([shadow.sample_of_storage(tensor), *drift.sums_of(tensor, wide)])
+        if shadow.is_stale(fingerprint):
+            return tensor, None
+        measured = drift.of_tensors(tensor, wide, sums, has_overflowed=past.cause is not None)
+        return wide, measured.share if measured.size and not past.is_zero else None
+
     def at_backward(self, losses: Any) -> None:
         if not torch._C._current_autograd_node():  # A checkpoint calls backward too.
             self._judge_gradients()

@@ -27,14 +27,14 @@ _LEAVE_A_BLOCK = (ast.Return, ast.Continue, ast.Break)
 
 class ProjectCode:
     def __init__(
-        self, folder: Path, edited: Mapping[Path, bytes], ran: Iterable[CallSite], failed: Iterable[CallSite]
+        self, folder: Path, edited: Mapping[Path, bytes], ran: Iterable[CallSite], ended_at: Iterable[CallSite]
     ) -> None:
-        """`ran` has lines that called torch, and `failed` those in the traceback of the error that ended the run."""
+        """`ran` has lines that called torch, and `ended_at` the stack as an error or `--steps` ended the run."""
         self.trees: dict[Path, ast.Module] = {}
         self.other_words: set[str] = set()
         """Those of notebooks, and of files that this Python cannot parse."""
         self._lines: dict[Path, list[str]] = {}
-        self._ran, self._failed = lines_by_file(ran), lines_by_file(failed)
+        self._ran, self._ended_at = lines_by_file(ran), lines_by_file(ended_at)
         paths = _source_files(folder)
         self.is_whole = paths is not None and all(path.is_relative_to(folder) for path in self._ran)
         """False for a project that is too large to read, or that code outside its folder has called."""
@@ -108,7 +108,7 @@ class ProjectCode:
                 else:
                     is_optional = is_a_branch and "__main__" not in ast.dump(getattr(statement, "test", ast.Pass()))
                     self._mark(path, inner, has_run and (has_a_sign or not is_a_branch), is_conditional or is_optional)
-            may_end_here = _may_leave(statement) or spans_any(statement, statement, self._failed.get(path, ()))
+            may_end_here = _may_leave(statement) or spans_any(statement, statement, self._ended_at.get(path, ()))
             if has_run and may_end_here and statement is not block[-1]:
                 has_run = spans_any(block[index + 1], block[-1], ran)
 

@@ -112,7 +112,8 @@ class Project:
     @functools.cached_property
     def _code(self) -> code.ProjectCode:
         ran = (site for each in self._run.records.of_type(records.LinesRan) for site in each.sites)
-        return code.ProjectCode(self._files.folder, self._files.changed(), ran, self._run.error_sites)
+        ended_at = (*self._run.error_sites, *(self._run.stop.sites if self._run.stop else ()))
+        return code.ProjectCode(self._files.folder, self._files.changed(), ran, ended_at)
 
     @functools.cached_property
     def _names(self) -> names.Names:
