@@ -72,7 +72,7 @@ def _open_session(request: SessionRequest) -> None:
     if request.kind == "fix":
         from dtype_autofix.fix.trace import tracer
 
-        close = tracer.start(folder.append).close
+        close = tracer.start(folder.append, lasts_until_exit=True).close
     else:
         from dtype_autofix.diagnosis import collector
         from dtype_autofix.reports import live

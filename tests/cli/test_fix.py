@@ -44,7 +44,7 @@ print(head(x).tolist(), head(x * 2).tolist(), (torch.ones(1) * bits).item())
 def test_runs_that_differ_by_themselves_get_the_edits_that_one_run_verifies(tmp_path):
     path = project(tmp_path, "head.weight.data += time.time() % 1 * 1e3\n" + FAULT)
     assert "differ by themselves, so each edit" in summary_of(passes(fix(tmp_path)))
-    assert "head(x.to(head.weight.dtype) if type(head) is torch.nn.Linear else x)" in path.read_text()
+    assert "head(x.to(head.weight.dtype) if x.dtype == torch.float64 and type(head) is" in path.read_text()
 
 
 @pytest.mark.parametrize(
@@ -66,7 +66,7 @@ raise TimeoutError(time.time_ns())
 """
     path = project(tmp_path, code)
     assert "dropped" not in summary_of(fix(tmp_path))
-    assert "model(x.to(model.weight.dtype) if type(model) is torch.nn.Linear else x)" in path.read_text()
+    assert "model(x.to(model.weight.dtype) if x.dtype == torch.float64 and type(model) is" in path.read_text()
 
 
 def test_what_stays_and_the_error_that_ended_the_run_are_named(tmp_path):
@@ -144,6 +144,8 @@ print(file=open("done", "a"))
     [
         ("torch.save(head, '../last.pt')", None, "last.pt, which is outside"),
         ("import safetensors.torch as st; st.save_model(head, '../last.pt')", None, "which is outside"),
+        ("torch.jit.save(torch.jit.script(head), '../last.pt')", None, "which is outside"),
+        ("torch.from_file('../last.pt', shared=True, size=1)", None, "which is outside"),
         ("sys.stdin.read()", "1 2 3", "piped in"),
     ],
 )
@@ -180,6 +182,13 @@ def test_what_is_not_verified_has_status_1(tmp_path, code, words):
     original = (path := project(tmp_path, f"START, FAULT = {START!r}, {FAULT!r}\n{code}")).read_text()
     done = fix(tmp_path, IPYTHONDIR=tmp_path)
     assert done.returncode == 1 and words in summary_of(done) and path.read_text() == original
+
+
+def test_a_fault_at_exit_or_in_a_child_with_its_own_environment_is_seen(tmp_path):
+    (tmp_path / "late.py").write_text("import atexit\natexit.register(lambda: head(torch.ones(2).double()))\n" + START)
+    project(tmp_path, "import subprocess\nsubprocess.run([sys.executable, 'late.py'], env={})")
+    done = fix(tmp_path, write=False)
+    assert done.returncode == 1 and "torch_layer_input at late.py:2" in summary_of(done)
 
 
 def test_watching_nothing_has_status_1(tmp_path):

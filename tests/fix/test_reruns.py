@@ -83,6 +83,10 @@ Path(os.environ['OUTPUT']).touch(), Path(sys.argv[1].removeprefix('--log=')).tou
         "shutil.copy('state.txt', HERE)",
         "os.chdir(HERE); os.mkdir('new')",
         "sqlite3.connect('linked/runs.db')",
+        "sqlite3.connect('file:linked/runs.db?mode=rwc', uri=True)",
+        "os.open('new', os.O_CREAT, dir_fd=os.open('linked', os.O_RDONLY))",
+        "os.remove('rows.txt', dir_fd=os.open('linked', os.O_RDONLY))",
+        "import subprocess; subprocess.run([sys.executable, '-c', 'open(\"linked/new\", \"w\")'], env={})",
         "import subprocess; subprocess.run([sys.executable, '-c', 'open(\"linked/new\", \"w\")'])",
     ],
 )

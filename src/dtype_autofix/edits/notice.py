@@ -63,7 +63,10 @@ def _in_words(calls: list[FrameType], model: Any, layer: Any, path: str, cast: C
     if own and type(layer).__name__.endswith("Loss"):
         return f"pass {own}={casts.filled_in(template, own, cast.dtype)} to {type(layer).__name__}."
     is_the_only_argument = bool(calls) and list(map(id, stack.variables_of(calls[0])["args"])) == [id(cast.old)]
-    if is_the_only_argument and layer is not model and odd_arguments.has_weights_in(model, cast.old.dtype):
+    parent = layers.layer_of(calls[1]) if calls[1:] else None
+    follows_a_layer = type(parent).__name__ == "Sequential" and parent[0] is not layer  # type: ignore[index]
+    is_between_layers = follows_a_layer or (layer is not model and odd_arguments.has_weights_in(model, cast.old.dtype))
+    if is_the_only_argument and is_between_layers:
         path, code = path.removeprefix(f"{type(model).__name__}."), casts.filled_in(template, "args[0]", cast.dtype)
         return f"model.get_submodule({path!r}).register_forward_pre_hook(lambda _, args: {code})."
     code = casts.filled_in(template, own or cast.name, cast.dtype)

@@ -1,6 +1,6 @@
 """Keeps a rerun's Python processes inside the throwaway copy: it leads their imports there, and stops other writes.
 
-It sees Python's own file functions, sqlite3, `torch.save` and safetensors. It does not see other compiled code, other
+It sees Python's own file functions, sqlite3, torch's savers and safetensors. It does not see other compiled code, other
 programs or the network. It runs as Python starts, so it needs only the standard library.
 """
 
@@ -9,20 +9,21 @@ from __future__ import annotations
 import _thread
 import contextlib
 import errno
+import functools
 import os
 import stat
 import sys
 from collections.abc import Callable
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from importlib.util import spec_from_file_location
-from types import ModuleType
+from types import BuiltinFunctionType, ModuleType
 from typing import Any
 
 STOPPED = "stopped"
 """The file in the temporary folder that lists the paths which a rerun was about to write."""
 _WRITES = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
-# For each audit event, where its paths are among its arguments. The first kind follows a link to its target.
-_CHANGE_A_FILE = {"os.truncate": [0], "os.chmod": [0], "os.chown": [0], "os.utime": [0], "sqlite3.connect": [0]}
+_CHANGE_A_FILE = ("os.truncate", "os.chmod", "os.chown", "os.utime")
+# For each audit event, where its paths are among its arguments. Their `dir_fd`s come last.
 _CHANGE_A_NAME = {
     "os.mkdir": [0],
     "os.remove": [0],
@@ -49,6 +50,9 @@ def install(root: str, folder: str) -> None:
     records = os.environ["DTYPE_AUTOFIX_SESSION"].partition(":")[2]
     _allowed.extend(os.path.realpath(each) for each in (root, records, *_caches()))
     sys.addaudithook(_audit)
+    # The audit event of `os.open` leaves out its `dir_fd`.
+    _check_before(os, "open", lambda path, flags, *_, dir_fd=None, **__: flags & _WRITES and _beneath(path, dir_fd))
+    os.supports_dir_fd.update([os.open] if os.mkdir in os.supports_dir_fd else [])
     sys.meta_path.insert(0, _IntoTheCopy())
 
 
@@ -71,14 +75,26 @@ def _audit(event: str, args: tuple[Any, ...]) -> None:
     if event == "open":
         if args[2] & _WRITES:
             require_inside(args[0])
+    elif event == "sqlite3.connect":
+        if not any(each in str(args[0]) for each in (":memory:", "mode=ro", "mode=memory")):
+            is_a_uri = str(args[0]).startswith("file:")
+            require_inside(str(args[0]).removeprefix("file:").partition("?")[0] if is_a_uri else args[0])
     elif event in _CHANGE_A_FILE:
-        if not (event == "sqlite3.connect" and any(each in str(args[0]) for each in (":memory:", "mode=ro"))):
-            require_inside(args[0])
+        require_inside(_beneath(args[0], args[-1] if event != "os.truncate" else None))
     elif event in _CHANGE_A_NAME:
-        has_a_folder_handle = isinstance(args[-1], int) and args[-1] >= 0  # As inside `rmtree`, which has been checked.
-        changes_nothing = event == "os.mkdir" and os.path.lexists(args[0])
-        for position in () if has_a_folder_handle or changes_nothing else _CHANGE_A_NAME[event]:
-            require_inside(args[position], follows_a_link=event in ("os.link", "shutil.rmtree"))
+        positions = _CHANGE_A_NAME[event]
+        for position, handle in zip(positions, args[-len(positions) :]):
+            if not (event == "os.mkdir" and os.path.lexists(_beneath(args[0], handle))):
+                require_inside(_beneath(args[position], handle), event in ("os.link", "shutil.rmtree"))
+
+
+def _beneath(name: Any, handle: Any) -> Any:
+    """The path of a name that is relative to a `dir_fd`. Only Linux tells which folder that is."""
+    if not (isinstance(handle, int) and handle >= 0 and isinstance(name, (str, bytes, os.PathLike))):
+        return name
+    with contextlib.suppress(OSError):
+        return os.path.join(os.readlink(f"/proc/self/fd/{handle}"), os.fsdecode(name))
+    return None
 
 
 def require_inside(name: Any, follows_a_link: bool = True) -> None:
@@ -103,21 +119,38 @@ def _is_under(path: str, folder: str) -> bool:
 
 
 def wrap_torch(torch: ModuleType) -> None:
-    _check_before(torch.serialization, "_open_zipfile_writer", lambda name_or_buffer: name_or_buffer)
+    """`torch.save`, `torch.export.save` and TorchScript write from C++."""
+    savers = (
+        (torch._C.PyTorchFileWriter, "__init__"),
+        (torch._C.ScriptModule, "save"),
+        (torch._C.ScriptFunction, "save"),
+    )
+    for owner, name in savers:
+        _check_before(owner, name, lambda self, filename=None, *_, **__: filename)
+    for owner in torch, torch.UntypedStorage:
+        _check_before(owner, "from_file", lambda filename, shared=False, *_, **__: shared and filename)
 
 
 def wrap_safetensors(safetensors: ModuleType) -> None:
     _check_before(safetensors, "serialize_file", lambda tensor_dict, filename, *_, **__: filename)
 
 
-def _check_before(module: ModuleType, name: str, path_in: Callable[..., Any]) -> None:
-    import wrapt
+def _check_before(owner: Any, name: str, path_in: Callable[..., Any]) -> None:
+    function = getattr(owner, name)
 
-    def check(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
+    @functools.wraps(function)
+    def checked(*args: Any, **kwargs: Any) -> Any:
         require_inside(path_in(*args, **kwargs))
-        return wrapped(*args, **kwargs)
+        return function(*args, **kwargs)
 
-    wrapt.wrap_function_wrapper(module, name, check)
+    # A builtin does not bind like a method, and old pathlib keeps `os.open` in a class.
+    is_a_builtin = isinstance(function, BuiltinFunctionType)
+    setattr(owner, name, functools.update_wrapper(_Unbound(checked), function) if is_a_builtin else checked)
+
+
+class _Unbound(functools.partial):
+    def __get__(self, *_: Any) -> Any:
+        return self
 
 
 class _IntoTheCopy:

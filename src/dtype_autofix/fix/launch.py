@@ -7,7 +7,9 @@ import functools
 import itertools
 import os
 import random
+import subprocess
 from types import ModuleType
+from typing import Any
 
 SEED = "DTYPE_AUTOFIX_SEED"
 """The command draws it once, and gives it to each of its runs."""
@@ -20,6 +22,7 @@ EDITED_FUNCTIONS = "DTYPE_AUTOFIX_EDITED"
 def begin() -> list[str]:
     """Run as Python starts, so that the program's own seeds win. Return the modules that `watch` has to hear of."""
     random.seed(seed())
+    _follow_children_with_their_own_environment()
     if COPY not in os.environ:
         return ["numpy.random"]
     from dtype_autofix.fix import guard
@@ -50,6 +53,21 @@ def seed() -> int:
             with contextlib.suppress(FileExistsError), open(os.path.join(folder, f"seed-{rank}-{number}"), "xb"):
                 break
     return random.Random(f"{os.environ.get(SEED)} {rank} {number}").getrandbits(32)
+
+
+def _follow_children_with_their_own_environment() -> None:
+    """Without the command's variables, a Python that the program starts would be neither watched nor guarded."""
+    start: Any = subprocess.Popen.__init__
+    ours = {name: value for name, value in os.environ.items() if name.startswith("DTYPE_AUTOFIX_")}
+
+    @functools.wraps(start)
+    def with_our_variables(self: Any, args: Any, *more: Any, env: Any = None, **options: Any) -> None:
+        program = args[0] if isinstance(args, (list, tuple)) and args else ""
+        if env is not None and os.path.basename(os.fsdecode(program)).startswith("python"):
+            env = {**ours, **env}
+        start(self, args, *more, **options, **({} if env is None else {"env": env}))
+
+    subprocess.Popen.__init__ = with_our_variables  # type: ignore[method-assign]
 
 
 def _seed_numpy(module: ModuleType) -> None:

@@ -36,7 +36,10 @@ _PROBLEMS = {
 _HINDRANCES = {
     Hindrance.NO_COPY: "this folder could not be copied: {}",
     Hindrance.CHANGED_DATA: "the first run has changed {}, of which there is no copy",
-    Hindrance.WRITES_OUTSIDE: "a rerun would write to {}, which is outside its copy of this folder. It was stopped",
+    Hindrance.WRITES_OUTSIDE: (
+        "a rerun would write to {}, which is outside its temporary copy of this folder. It was stopped. Have the "
+        "program write under this folder, by a relative path"
+    ),
     Hindrance.READS_A_PIPE: "the program reads input that was piped in. Give it a file, as in `< input.txt`",
     Hindrance.LOST_RECORDS: "the records of the rerun could not all be written. Is the temporary folder full?",
 }
@@ -92,7 +95,9 @@ def what_is_left(attempt: rounds.Rounds, files: SourceFiles, in_the_diff: Collec
         + fault.notice.describe("repairs")
         for fault in reversed(left.values())
     ]
-    for path, (reason, detail) in files.skipped.items():
+    for path, (reason, detail) in (
+        files.skipped.items() if lines or SkipReason.CHANGED in dict(files.skipped.values()) else ()
+    ):
         yield f"no edit can go into {path}, because {_SKIP_REASONS[reason].format(detail)}."
     yield from lines
     if any(site.file.startswith(("Cell In[", "<ipython")) for site, _ in left):

@@ -19,7 +19,7 @@ table = load()
 head(table), other(table)
 """
 AT_THE_ORIGIN, AT_THE_CALL, RELATIVE = "(2, 2))).float()", "head(table.float())", "head(table.to(head.weight.dtype))"
-GUARDED = "head(table.to(head.weight.dtype) if type(head) is torch.nn.Linear else table)"
+GUARDED = "head(table.to(head.weight.dtype) if table.dtype == torch.float64 and type(head) is torch.nn.Linear"
 
 
 @pytest.mark.parametrize(
@@ -45,6 +45,10 @@ GUARDED = "head(table.to(head.weight.dtype) if type(head) is torch.nn.Linear els
         ("if not flag:\n    head.float()\nelse:\n    head.half()", RELATIVE),
         ("head.to({False: torch.float32, True: torch.float64}[flag])", RELATIVE),
         ("head.to(getattr(torch, 'float32'))", RELATIVE),
+        ("if flag:\n    torch.set_default_tensor_type(torch.DoubleTensor)", RELATIVE),
+        ("import argparse\nargparse.ArgumentParser().add_argument('--dtype')", RELATIVE),
+        ("for _ in sys.argv[1:]:\n    print(table.sum())", AT_THE_CALL),
+        ("if flag:\n    head = torch.load(sys.argv[1])", GUARDED),
         ("head = nn.Identity() if flag else head", GUARDED),
         ("if flag:\n    head = torch.tanh", GUARDED),
         ("if flag:\n    torch.ao.quantization.quantize_dynamic(head, inplace=True), head.half()", GUARDED),

@@ -1,6 +1,7 @@
 """An edit of a function gives the same bits as before for all operands that torch accepted."""
 
 import contextlib
+import itertools
 import random
 import runpy
 import warnings
@@ -43,6 +44,8 @@ FAULTS = [
     ("return F.cross_entropy(a, b[0])", "float32", "int32"),
     ("return torch.fft.rfft(a)", "bfloat16", "float32"),
     ("return torch.fft.rfft(a @ a)", "bfloat16", "float32"),
+    ("return torch.fft.rfft(sum([a]))", "bfloat16", "float32"),
+    ("return F.grid_sample(a[None, None], b.view(1, 2, 4, 2), align_corners=True)", "float32", "float64"),
     ("return torch.linalg.det(a[:, :])", "bfloat16", "float32"),
     ("return F.avg_pool3d(a[None, None], 1)", "bfloat16", "float32"),
     ("return a.mean()", "int64", "float32"),
@@ -89,8 +92,8 @@ def test_operands_that_torch_accepted_give_the_same_bits(tmp_path, body, first, 
     (old, new), is_edited = before_and_after(
         tmp_path, "def f(a, b):\n    " + body.replace("; ", "\n    "), call, is_a_library
     )
-    # Only `:=` can name the product, and TorchScript does not have it.
-    assert is_edited != (is_a_library and "a @ a" in body)
+    # Only `:=` can name the sum, and TorchScript does not have it.
+    assert is_edited != (is_a_library and "sum([" in body)
     assert outcome(old, *faulty) is None and (outcome(new, *faulty) is not None) == is_edited
     rng, accepted = random.Random(0), 0
     for dtypes in ((a, b) for a in DTYPES for b in (*DTYPES, None)):
@@ -121,6 +124,9 @@ class CastsItsWeight(nn.Linear):
 
 def other_layers():
     yield from (nn.Identity(), torch.tanh, CastsItsWeight(4, 4), nn.Linear(4, 4).double(), nn.Sequential(nn.Tanh()))
+    # Their `weight` is stale until they run.
+    yield from (nn.utils.weight_norm(nn.Linear(4, 4)).to(dtype) for dtype in (torch.bfloat16, torch.float64))
+    yield from (nn.Sequential(nn.LayerNorm(4, elementwise_affine=False)),)
     if has("bitsandbytes") and has("torch", ">=2.4"):
         import bitsandbytes
 
@@ -150,6 +156,7 @@ def test_a_module_of_a_library_still_scripts(tmp_path):
         return self.head(x.exp())"""
     (old, new), is_edited = before_and_after(tmp_path, module, "f(torch.nn.Linear(2, 2))(torch.ones(2).double())", True)
     for head in nn.Identity(), nn.Linear(2, 2):
+        same(torch.fx.symbolic_trace(new(head))(torch.ones(2)), old(head)(torch.ones(2)))
         same(torch.jit.script(new(head))(torch.ones(2)), old(head)(torch.ones(2)))
     assert is_edited
 
@@ -159,3 +166,12 @@ def test_a_line_that_needs_two_different_casts_gets_none(tmp_path):
     function = "def f(x, mask):\n    return F.scaled_dot_product_attention(x, x, x, mask)"
     call = "[f(torch.ones(1, 2, 2), torch.LongTensor([[1, 0], [1, 1]]) * factor) for factor in (1, -10000)]"
     assert not before_and_after(tmp_path, function, call, is_a_library=True)[1]
+
+
+@pytest.mark.parametrize("first", ["BFloat16", "Double"])
+def test_a_product_with_integers_is_not_truncated_and_arrays_still_work(tmp_path, first):
+    call = f"f(torch.{first}Tensor([1]), torch.FloatTensor([1]))"
+    (_, new), is_edited = before_and_after(tmp_path, "def f(a, b):\n    return a @ b", call, is_a_library=True)
+    assert is_edited and new(np.ones(2), np.ones(2)) == 2
+    for operands in itertools.permutations([torch.tensor([0.5]), torch.tensor([1])]):
+        assert outcome(new, *operands) in (None, 0.5)

@@ -100,14 +100,19 @@ class ProjectCode:
             else:
                 self.unrun.add(statement)
             for inner, is_a_branch in _blocks_of(statement):
-                has_a_sign = inner[0].lineno > statement.lineno and spans_any(inner[0], inner[-1], ran)
+                # On one line with its `if`, a block cannot be told from a test that calls torch.
+                is_a_branch &= "__main__" not in ast.dump(getattr(statement, "test", ast.Pass()))
+                is_apart = inner[0].lineno > statement.lineno or not is_a_branch
+                has_a_sign = is_apart and spans_any(inner[0], inner[-1], ran)
                 if type(statement) in flow_order.FUNCTIONS:
                     is_special = statement.name.endswith("__") and hasattr(statement.parent, "name")
                     is_called = (statement.parent if is_special else statement).name in self._named
                     self._mark(path, inner, has_run and (has_a_sign or is_called), is_conditional)
                 else:
-                    is_optional = is_a_branch and "__main__" not in ast.dump(getattr(statement, "test", ast.Pass()))
-                    self._mark(path, inner, has_run and (has_a_sign or not is_a_branch), is_conditional or is_optional)
+                    may_be_skipped = is_a_branch or isinstance(statement, (ast.If, ast.For, ast.While))
+                    self._mark(
+                        path, inner, has_run and (has_a_sign or not may_be_skipped), is_conditional or is_a_branch
+                    )
             may_end_here = _may_leave(statement) or spans_any(statement, statement, self._ended_at.get(path, ()))
             if has_run and may_end_here and statement is not block[-1]:
                 has_run = spans_any(block[index + 1], block[-1], ran)

@@ -15,18 +15,16 @@ from typing import Any
 from dtype_autofix.edits.edit import Edit
 from dtype_autofix.fix import records
 from dtype_autofix.fix.files import SourceFiles
-from dtype_autofix.fix.project import code, names
+from dtype_autofix.fix.project import code, flags, names
 from dtype_autofix.fix.project.names import Name
 from dtype_autofix.fix.records import CandidateEdit, EditsAtTheCall, Form
 from dtype_autofix.fix.runs import RecordedRun
 from dtype_autofix.source import flow_order
 from dtype_autofix.source.expressions import last_name
 
-_FLOATS = ("float16", "bfloat16", "float32", "float64")
-_DTYPES_BY_WORD = {**dict(zip(_FLOATS, _FLOATS)), "half": "float16", "float": "float32", "double": "float64"}
-_FLOAT64_AS_AN_OPTION = re.compile(r"-*(double|float64|fp64)")
-_SETTINGS = ("args", "cfg", "config", "opt", "opts")
-_REPLACES_LAYERS = re.compile(r"quantize_|quantization|[48]bit|add_module|set_submodule", re.IGNORECASE)
+_REPLACES_LAYERS = re.compile(
+    r"quantize_|quantization|[48]bit|add_module|set_submodule|weight_norm|spectral_norm|^prune$", re.IGNORECASE
+)
 _MARKS_OF_A_DISTRIBUTION = ("setup.py", "pyproject.toml")
 
 
@@ -62,7 +60,7 @@ class Project:
         if not (node := self._node_of(candidate.edit)) or not self._is_settled(candidate.edit, candidate.dtype):
             return False
         # Another float is cast as harmlessly as the one that was seen. None is not, and no float may become a mask.
-        is_any_float_right = candidate.dtype in _FLOATS and not candidate.value.role.startswith("argument")
+        is_any_float_right = candidate.dtype in flags.FLOATS and not candidate.value.role.startswith("argument")
         if not (is_any_float_right or self._varying.isdisjoint(self._names.within(node))):
             return False
         holders = self._names.holders_of([node], self._is_a_repaired_call, through_instances=True)
@@ -86,7 +84,7 @@ class Project:
             self._replaces_layers or any(name.text in words - {"dtype"} for name in self._varying)
         ):
             return False
-        if dtype and dtype not in _FLOATS:
+        if dtype and dtype not in flags.FLOATS:
             return True
         is_relative = dtype and "dtype" in words
         return "float64" not in self._optional_dtypes if is_relative else self._optional_dtypes <= {dtype} & {"float32"}
@@ -133,19 +131,22 @@ class Project:
 
     @functools.cached_property
     def _may_be_scripted(self) -> bool:
-        return any("script" in word.lower().split("_") or word in ("jit", "to_torchscript") for word in self._words)
+        return any(
+            "script" in word.lower().split("_") or word in ("jit", "fx", "to_torchscript") for word in self._words
+        )
 
     @functools.cached_property
     def _replaces_layers(self) -> bool:
-        return any(map(_REPLACES_LAYERS.search, self._words))
+        setters = (each for each in self._code.nodes() if last_name(getattr(each, "func", None)) == "setattr")
+        return any(map(_REPLACES_LAYERS.search, self._words)) or any(
+            isinstance(each.args[-1], ast.Call) for each in setters if each.args
+        )
 
     @functools.cached_property
     def _choices(self) -> list[Any]:
         """The expressions that give one of several values, other than numbers, words and devices."""
         arms = (arm for each in self._code.nodes() if isinstance(each, ast.IfExp) for arm in (each.body, each.orelse))
-        lookups = (
-            each for each in self._code.nodes() if isinstance(each, ast.Call) and last_name(each.func) == "getattr"
-        )
+        lookups = (each for each in self._code.nodes() if isinstance(each, ast.Call) and flags.is_a_lookup(each))
         tables = (each for each in self._code.nodes() if isinstance(each, ast.Dict) and _is_of_classes_or_layers(each))
         return [each for each in (*arms, *lookups, *tables) if not _is_a_setting(each)]
 
@@ -181,25 +182,9 @@ class Project:
 
     @functools.cached_property
     def _optional_dtypes(self) -> set[str]:
-        """The float dtypes that a flag may bring in."""
         called = self._names.definitions_reached_from(self._used_by(self._code.conditional))
         optional = {*self._code.conditional, *self._code.unrun, *called, *self._choices}
-        found = {_DTYPES_BY_WORD.get(word) for word in self._code.other_words}
-        for node in self._code.nodes():
-            if (
-                isinstance(node, ast.Attribute)
-                and node.attr in _DTYPES_BY_WORD
-                and names.root_of(node) not in ("np", "numpy")
-            ):
-                is_optional = not optional.isdisjoint([node, *flow_order.ancestors(node)])
-                if is_optional or _is_one_of_several(node) or _makes_a_model_float64(node):
-                    found.add(_DTYPES_BY_WORD[node.attr])
-            elif isinstance(node, ast.Constant) and isinstance(node.value, str):
-                is_an_option = node.value.startswith("--") or _is_one_of_several(node)
-                found.add("float64" if is_an_option and _FLOAT64_AS_AN_OPTION.fullmatch(node.value) else None)
-            elif _reads_a_dtype_from_the_settings(node):
-                found.add("float16")
-        return set(filter(None, found))
+        return flags.optional_dtypes(self._code, optional)
 
 
 def _statement_of(node: Any) -> Any:
@@ -237,26 +222,3 @@ def _is_a_setting(node: Any) -> bool:
 def _is_of_classes_or_layers(table: ast.Dict) -> bool:
     makers = (last_name(getattr(value, "func", value)) for value in table.values)
     return any(name[:1].isupper() and not (name.isupper() or name.endswith("Tensor")) for name in makers)
-
-
-def _is_one_of_several(node: Any) -> bool:
-    is_compared = isinstance(getattr(node.parent, "parent", None), ast.Compare)
-    return (
-        isinstance(node.parent, (ast.List, ast.Tuple, ast.Set, ast.Dict, ast.IfExp, ast.arguments)) and not is_compared
-    )
-
-
-def _makes_a_model_float64(node: Any) -> bool:
-    """As `model.double()`, `Net().to(torch.float64)` and `set_default_dtype` do."""
-    call = next((each for each in flow_order.ancestors(node) if isinstance(each, ast.Call)), None)
-    if call is None or _DTYPES_BY_WORD[node.attr] != "float64":
-        return False
-    receiver = getattr(call.func, "value", None)
-    is_of_a_new_object = last_name(getattr(receiver, "func", None))[:1].isupper()
-    return is_of_a_new_object or isinstance(call.parent, ast.Expr) or last_name(receiver) in ("model", "net")  # type: ignore[attr-defined]
-
-
-def _reads_a_dtype_from_the_settings(node: Any) -> bool:
-    if isinstance(node, ast.Call):
-        return last_name(node.func) == "getattr" and list(map(last_name, node.args[:1])) == ["torch"]
-    return isinstance(node, ast.Attribute) and names.root_of(node) in _SETTINGS and "dtype" in node.attr

@@ -39,6 +39,8 @@ def _with_the_same_dtype(node: Any) -> Any:
     """The operand that an expression takes its dtype from, whatever that is."""
     if isinstance(node, ast.UnaryOp) and not isinstance(node.op, ast.Not):
         return node.operand
+    if isinstance(node, ast.BinOp) and isinstance(node.op, ast.MatMult):  # Outside autocast, it takes no mix.
+        return node.left
     if isinstance(node, ast.Subscript):  # A list or a dictionary is not indexed like this.
         has_a_slice = any(isinstance(each, ast.Slice) for each in getattr(node.slice, "elts", ()))
         return node.value if has_a_slice or re.search(r"\bNone\b|\.\.\.", ast.unparse(node.slice)) else None

@@ -139,6 +139,11 @@ class ValueGraph:
             if value := self.value_for(tensor):
                 self.rule_out(value)
 
+    def forget(self, tensors: Iterable[Tensor]) -> None:
+        for tensor in tensors:
+            self._by_tensor.pop(tensor, None)
+            self._shared_memory.pop(tensor, None)
+
     def note_shared_memory(self, tensor: Tensor, value: Value, can_be_read: bool) -> None:
         value.shares_memory = True
         if not can_be_read:

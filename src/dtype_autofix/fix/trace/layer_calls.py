@@ -9,7 +9,7 @@ from torch import Tensor
 
 from dtype_autofix.edits import arguments
 from dtype_autofix.edits.scope import Scope
-from dtype_autofix.fix.records import CallId
+from dtype_autofix.fix.records import CallId, CallReached
 from dtype_autofix.fix.trace import candidates
 from dtype_autofix.fix.trace.candidates import PossibleCast
 from dtype_autofix.fix.trace.graph import Value, ValueGraph, is_followed
@@ -22,6 +22,7 @@ class LayerCall:
     def __init__(self, graph: ValueGraph, call: Call, call_id: CallId) -> None:
         """Give each tensor argument a value of its own for as long as the layer runs."""
         self._graph, self._call, self._id = graph, call, call_id
+        graph.recorder.write(CallReached(call_id, involves_half=False))
         given = [(place, each) for place, each in (*enumerate(call.args), *call.kwargs.items()) if is_followed(each)]
         self._tensors = [each for _, each in given]
         self._outer_and_inner: dict[int, tuple[Tensor, Value | None, Value]] = {}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import multiprocessing
 import os
-import signal
+import subprocess
 import sys
 import threading
 import time
@@ -27,7 +27,8 @@ class Lifetime:
         # A fork counts from its first call of torch, since many only go on to start another program.
         session.on_fork(functools.partial(setattr, self, "is_a_new_fork", True))
         session.add(os, "_exit", BEFORE, self._before_an_exit)
-        session.add(os, "kill", BEFORE, self._before_a_signal)
+        for kind in multiprocessing.process.BaseProcess, subprocess.Popen:
+            session.add(kind, "terminate", BEFORE, self._before_a_termination)
 
     def begin(self) -> None:
         self.is_a_new_fork = False
@@ -44,10 +45,11 @@ class Lifetime:
         if call.args == (0,):
             self._end()
 
-    def _before_a_signal(self, call: Call) -> None:
+    def _before_a_termination(self, call: Call) -> None:
         """A pool and a DataLoader end their workers in this way."""
-        if call.args[1] == signal.SIGTERM and call.args[0] != os.getpid():
-            self._recorder.write(ProcessEnded(call.args[0]))
+        child = call.args[0]
+        if (child.poll() if isinstance(child, subprocess.Popen) else child.exitcode) is None:
+            self._recorder.write(ProcessEnded(child.pid))
 
     def _record_error(self, error: BaseException) -> None:
         if isinstance(error, SystemExit):

@@ -34,13 +34,18 @@ TAKES_ONE_DTYPE = re.compile(
 """These refuse every mix of floats, or cast to one dtype themselves, as under autocast. A loss or a norm takes some."""
 _MAY_BE_NONE = re.compile(r"mask|bias|^(pos_)?weight$|^hx$|embeds|labels|_ids$|_values$")
 _TAKES_A_NUMBER = re.compile(r"setitem|where|clamp.*|clip|lerp|masked_fill|scatter|index_fill")
+_IS_A_TENSOR = "isinstance({owner}, {torch}.Tensor)"
+_LONGEST_TO_SAY_TWICE = 24
 _MINIMUM = "{torch}.finfo({dtype}).min"
 _PROMOTED = "{torch}.promote_types({operand_dtype}, {torch}.float32)"
 _HOLDS_AN_EXPRESSION = (ast.Call, ast.keyword, ast.List, ast.Tuple, ast.Assign)
 
 
 class _Recipe(NamedTuple):
-    """A cast, and when it is made. Besides `{}` and `{torch}`, its parts may hold `{operand}` and `{operand_dtype}`."""
+    """A cast, and when it is made. Besides `{}` and `{torch}`, its parts may hold `{operand_dtype}`.
+
+    `{owner}` is the tensor from which that dtype is read.
+    """
 
     template: str
     dtype: str = ""
@@ -74,7 +79,7 @@ class SafeEdits:
             return self._edit_of_a_setting(cast, argument, template)
         if not (recipe := self._recipe_for(cast, argument, template)):
             return None
-        recipe = recipe._replace(tests=(*self._tests_for_a_tensor(cast, argument), *recipe.tests))
+        recipe = recipe._replace(tests=(*self._tests_for_a_tensor(cast, argument, recipe), *recipe.tests))
         return self._written(recipe, argument, cast)
 
     def _recipe_for(self, cast: Cast, argument: Argument, template: str) -> _Recipe | None:
@@ -93,15 +98,21 @@ class SafeEdits:
         if not is_plain:
             tests = was_refused, f"{partner} == {target}"
             return _Recipe(self._scriptable(template, cast), target, tests) if partner else None
-        is_optional = bool(_MAY_BE_NONE.search(cast.name))  # A mask may be bool, and a norm's weight float32.
-        takes_one_dtype = (TAKES_ONE_DTYPE.fullmatch(self._operator) and not is_optional) or not self._call.is_direct
+        # A mask may be bool, and a norm's weight float32.
+        takes_one_dtype = TAKES_ONE_DTYPE.fullmatch(self._operator) and not _MAY_BE_NONE.search(cast.name)
         tests = () if takes_one_dtype and found.is_floating_point else (was_refused,)  # type: ignore[assignment]
         if self._has_weights_in(cast.dtype):
+            # A hook may give a layer other weights as it runs, so only a stock layer's dtype is trusted by itself.
             recipe = self._to_the_layers_dtype(cast.dtype)
-            return recipe and recipe._replace(tests=(*recipe.tests, *tests))
-        if partner:
-            return _Recipe(casts.RELATIVE, partner, tests)
-        return None if found.is_floating_point else _Recipe(self._scriptable(template, cast), target, (was_refused,))
+            first = tests if self._form is Form.STOCK_LAYER else (was_refused,)
+            return recipe and recipe._replace(tests=(*first, *recipe.tests))
+        if not partner:
+            return None if found.is_floating_point else _Recipe(template, target, (was_refused,))
+        # Another caller's partner may be narrower, or an integer, and a cast to that would be a silent loss.
+        if torch.promote_types(found, cast.dtype) is cast.dtype and not cast.repair.is_of_a_write:
+            return _Recipe(casts.RELATIVE, f"{{torch}}.promote_types({{operand_dtype}}, {partner})", tests)
+        is_no_integer = f"{partner.removesuffix('.dtype')}.is_floating_point()"
+        return _Recipe(casts.RELATIVE, partner, (*tests, is_no_integer))
 
     def _scriptable(self, template: str, cast: Cast) -> str:
         """TorchScript has no `torch.finfo` and no `.bool()`."""
@@ -130,16 +141,20 @@ class SafeEdits:
         layer, node = self._call.layer, self._scope.node.func
         if not is_layer(self._scope.value_of(node)) and getattr(node, "attr", "") in ("forward", "generate"):
             node = node.value
-        if not dtype_code.can_be_repeated(self._scope, node):
+        is_self = ast.unparse(node) == "super()"
+        if not (is_self or dtype_code.can_be_repeated(self._scope, node)):
             return None
-        text, refuser = self._scope.text_of(node), next(map(layers.layer_of, layers.calls()), layer)
+        text, refuser = (
+            "self" if is_self else self._scope.text_of(node),
+            next(map(layers.layer_of, layers.calls()), layer),
+        )
         code = references.dtype_of_model(text, layer, dtype, refuser)
         self.layer_classes = (type(layer).__name__,)
         if code == f"{text}.dtype":
             return _Recipe(
                 casts.RELATIVE, code if self._form is Form.STOCK_LAYER else f'getattr({text}, "dtype", None)'
             )
-        tests = [_test_of_the_class(text, layer)]
+        tests = [] if is_self else [_test_of_the_class(text, layer)]
         if code.startswith(text) and (path := code.rsplit(".", 2)[0]) != text:
             owner = self._scope.value_of(ast.parse(path, mode="eval").body)
             if is_layer(owner):
@@ -147,21 +162,26 @@ class SafeEdits:
                 self.layer_classes += (type(owner).__name__,)
         return _Recipe(casts.RELATIVE, code, () if self._form is Form.STOCK_LAYER else tuple(tests)) if code else None
 
-    def _tests_for_a_tensor(self, cast: Cast, argument: Argument) -> tuple[str, ...]:
+    def _tests_for_a_tensor(self, cast: Cast, argument: Argument, recipe: _Recipe) -> tuple[str, ...]:
+        if self._form is Form.SCRIPTABLE and any(not test.startswith("type(") for test in recipe.tests):
+            return (_IS_A_TENSOR,)  # torch.fx cannot branch on a dtype, and its proxies are no tensors.
         if dtype_code.is_surely_a_tensor(argument.node) or argument.item == "each":
             return ()
-        if self._call.is_direct and _TAKES_A_NUMBER.fullmatch(self._operator) and cast.old.is_floating_point():
-            return ("isinstance({operand}, {torch}.Tensor)",)
+        takes_a_number = _TAKES_A_NUMBER.fullmatch(self._operator) and cast.old.is_floating_point()
+        takes_an_array = self._operator == "array" or not isinstance(self._scope.node, ast.Call)
+        if self._call.is_direct and (takes_a_number or takes_an_array):
+            return (_IS_A_TENSOR,)
         is_by_keyword = not self._call.is_direct and isinstance(argument.node.parent, ast.keyword)
         is_optional = is_by_keyword or _MAY_BE_NONE.search(cast.name) or _MAY_BE_NONE.search(argument.name)
-        return ("{operand} is not None",) if is_optional else ()
+        return ("{owner} is not None",) if is_optional else ()
 
     def _written(self, recipe: _Recipe, argument: Argument, cast: Cast) -> Edit | None:
         scope, node = self._scope, argument.node
         operand = argument.item or (scope.text_of(node) if dtype_code.can_be_repeated(scope, node) else "")
         operand_dtype = f"{operand}.dtype" if argument.item else dtype_code.of(scope, node)
         all_parts = " ".join([recipe.template, recipe.dtype, *recipe.tests])
-        is_one_cast = recipe.template in (casts.RELATIVE, casts.plain(cast.dtype)) and "{operand}" not in all_parts
+        is_tested_itself = "{owner}" in all_parts and not (operand_dtype and dtype_code.is_surely_a_tensor(node))
+        is_one_cast = recipe.template in (casts.RELATIVE, casts.plain(cast.dtype)) and not is_tested_itself
         needs_a_name = ("{operand_dtype}" in all_parts and not operand_dtype) or not (operand or is_one_cast)
         if needs_a_name:
             if self._form is Form.SCRIPTABLE:  # It has no `:=`.
@@ -172,7 +192,9 @@ class SafeEdits:
             operand = f"({operand})"
 
         def filled_in(text: str) -> str:
-            return text.replace("{operand_dtype}", operand_dtype).replace("{operand}", operand)
+            return text.replace("{operand_dtype}", operand_dtype).replace(
+                "{owner}", operand_dtype.removesuffix(".dtype") or operand
+            )
 
         recipe = _Recipe(recipe.template, filled_in(recipe.dtype), tuple(map(filled_in, recipe.tests)))
         back = operand_dtype if "{dtype}" in cast.repair.result_cast else "{torch}.float32"
@@ -182,7 +204,7 @@ class SafeEdits:
             # The test runs first, so its first use of the name binds it.
             start = code.index(operand, code.index(" if ") if recipe.tests else 0)
             template = f"{code[:start]}({operand} := {{}}){code[start + len(operand) :]}"
-        elif is_one_cast and not (isinstance(node, ast.Name) and not argument.item):
+        elif is_one_cast and not 0 < len(operand) <= _LONGEST_TO_SAY_TWICE:
             template = _as_a_method(recipe, self._form)
         else:
             template = _as_a_choice(recipe, operand, self._form)
@@ -208,6 +230,8 @@ class SafeEdits:
         if not (subject and dtype_code.can_be_repeated(scope, node)):
             return None
         tests, new = [f"{subject} == {_code_for(dtype)}"], template.replace("{}", text)
+        if self._form is Form.SCRIPTABLE and not any(each.value is dtype for each in self._call.arguments):
+            tests.insert(0, _IS_A_TENSOR.replace("{owner}", subject.removesuffix(".dtype")))
         is_a_constant = not any(isinstance(each, ast.Name) for each in ast.walk(node))
         if template == _MINIMUM:
             new = repr(int(cast.new) if type(cast.old) is int else cast.new)

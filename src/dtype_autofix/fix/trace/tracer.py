@@ -43,7 +43,7 @@ _dispatch_depth = torch._C._len_torch_dispatch_stack
 _functorch_level = torch._C._functorch.peek_interpreter_stack
 
 
-def start(sink: Sink) -> Session:
+def start(sink: Sink, lasts_until_exit: bool = False) -> Session:
     """Trace this thread and all later ones, until the session that is returned is closed, or the process ends."""
     session, recorder = Session("fix"), Recorder(sink)
     tracer = Tracer(recorder, processes.Lifetime(session, recorder))
@@ -53,12 +53,18 @@ def start(sink: Sink) -> Session:
     session.on_fork(recorder.forget_counts)
     session.subscribe(faults.repair_subscribers, tracer.on_repair)
     session.subscribe(events.fault_subscribers, tracer.repairs.on_announcement)
+    if lasts_until_exit:  # The program's own `atexit` functions may run after the session's.
+        session.on_close(events.fault_subscribers.append, lambda fault: tracer.repairs.on_announcement(fault))
     # No mode sees these.
     session.add_to_builtins(torch, {"from_numpy": "", "frombuffer": ""}, BEFORE, tracer.follow_a_constructor)
     session.add(torch.nn.Module, "__call__", BEFORE, tracer.follow_a_layer, tracer.is_a_layer_call_to_follow)
     session.add(torch.nn.Parameter, "__new__", BEFORE, tracer.lose_sight_of_the_arguments)
     for scripted in torch._C.ScriptFunction, torch._C.ScriptMethod:
         session.replace(scripted, "__call__", tracer.around_torchscript(scripted.__call__))
+    if hasattr(torch.utils, "swap_tensors"):
+        session.add(torch.utils, "swap_tensors", BEFORE, tracer.let_go_of_the_arguments)
+    for kind in torch.nn.MultiheadAttention, torch.nn.TransformerEncoderLayer, torch.nn.TransformerEncoder:
+        session.add(kind, "forward", BEFORE, tracer.pause_for_a_fast_path, tracer.may_take_a_fast_path)
     session.around_stock_updates(tracer.pause, when=tracer.is_the_innermost_mode)
     optimizers.hook_before_update(session, tracer.sampler.stop, when=lambda _: tracer.sampler.is_on)
     session.on_new_threads(tracer.enter)
@@ -92,6 +98,19 @@ class Tracer(TorchFunctionMode):
         """Leave out a call that has only weights and gradients, which no edit reaches."""
         self._leave()
         return Plan(cleanup=self.__enter__)
+
+    def may_take_a_fast_path(self, layer: Any, *_: Any, **__: Any) -> bool:
+        return not layer.training and self.is_the_innermost_mode()
+
+    def pause_for_a_fast_path(self, call: Call) -> Plan:
+        """Under a mode, torch's transformer layers leave out their fused kernel, which gives other numbers."""
+        self.lose_sight_of_the_arguments(call)
+        return self.pause(call)
+
+    def let_go_of_the_arguments(self, call: Call) -> None:
+        """torch refuses to swap a tensor that has a weak reference."""
+        self.lose_sight_of_the_arguments(call)
+        self._graph.forget(call.args)
 
     def _leave(self) -> None:
         if self.is_the_innermost_mode():  # Below a mode of the program's, it stays, inert.
