@@ -82,6 +82,13 @@ def device(request):
 
 
 @pytest.fixture
+def short_folder():
+    """For sockets, whose paths are limited to about 100 characters."""
+    with tempfile.TemporaryDirectory() as folder:
+        yield Path(folder)
+
+
+@pytest.fixture
 def sandbox(tmp_path):
     return Sandbox(tmp_path / "site")
 

@@ -70,7 +70,7 @@ for precision in False, True, True:
     with dtype_autofix.diagnose(precision=precision) as report:
         assert program() == expected and is_repaired() == IS_ON
         torch.tensor([1e5], dtype=torch.float16)
-    assert report.findings[-1].kind == "overflow" and len(report.repairs) == IS_ON, report
+    assert report.findings[0].kind == "overflow" and len(report.repairs) == IS_ON, report
     after = everything()
     assert not (changed := [name for name in before if before[name] != after.get(name)]), changed
     assert not [name for name in after if name not in before and name[0] in ("Tensor", "OptimizeContext", "torch._VF")]

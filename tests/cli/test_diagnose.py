@@ -27,7 +27,7 @@ os._exit(3)
     wanted = [("overflow", 2), ("precision_lost", 3), ("whole_numbers_rounded", 6), ("dtype_origin", 4)]
     assert done.returncode == 3 and str(tmp_path) not in done.stderr
     for kind, line in wanted:
-        assert len(re.findall(rf"{kind} at train.py:{line}: .* Fix by hand: ", done.stderr)) == 1
+        assert len(re.findall(rf"{kind} at train.py:{line}\b.* Fix by hand: ", done.stderr)) == 1
 
     report = json.loads((tmp_path / "out.json").read_text())
     assert [(each["kind"], each["line"]) for each in report["findings"]] == wanted

@@ -47,3 +47,11 @@ def test_bad_lines_are_named_and_the_rest_is_kept(tmp_path):
 def test_an_empty_or_missing_folder(tmp_path):
     assert passes(report(tmp_path)).stdout == "No repairs are logged.\n"
     assert report(tmp_path / "no").returncode == 2 and "is not a folder" in report(tmp_path / "no").stderr
+
+
+def test_each_entry_shows_its_layers(tmp_path):
+    record = json.loads(next(STORED_2.glob("*.jsonl")).read_text().splitlines()[0])
+    lines = (json.dumps({**record, "layer": f"blocks.{number}\x1b"}) + "\n" for number in range(5))
+    (tmp_path / "a.jsonl").write_text("".join(lines))
+    assert r"in blocks.0\x1b, blocks.1\x1b, blocks.2\x1b and 2 more" in report(tmp_path).stdout
+    assert len(json.loads(report(tmp_path, "--json").stdout)["lines"][0]["layers"]) == 5

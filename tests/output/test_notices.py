@@ -1,20 +1,11 @@
 """Where a notice appears, how often, and which line it names."""
 
 import sys
-import tempfile
-from pathlib import Path
 
 import pytest
 import torch
 
 from helpers import needs, passes, run
-
-
-@pytest.fixture
-def short_folder():
-    """For sockets, whose paths are limited to about 100 characters."""
-    with tempfile.TemporaryDirectory() as folder:
-        yield Path(folder)
 
 
 @pytest.mark.slow

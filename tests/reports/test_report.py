@@ -57,6 +57,7 @@ def test_the_json_has_the_facts_as_fields():
             {"what": "the loss", "file": FILE, "line": 7, "drift": 0.5, "non_finite": 0, "note": ""},
             {"what": "the logits of Llama", "file": FILE, "line": 9, "drift": 0.22, "non_finite": 0, "note": ""},
         ],
+        "layers": [],
         "repairs": [{"patch": "torch_matmul", "file": FILE, "line": 5, "count": 3}],
         "unwatched": ["diagnose could not watch CUDA graphs."],
     }
@@ -138,6 +139,6 @@ def test_a_run_in_which_nothing_was_watched_does_not_claim_no_findings():
 
 def test_a_name_that_does_not_end_in_json_is_refused(tmp_path):
     report_of().save(tmp_path / "REPORT.JSON")
-    with pytest.raises(ValueError, match=r"has to end in \.json"):
+    with pytest.raises(ValueError, match=r"has to end in \.html or \.json"):
         report_of().save(tmp_path / "train.py")
     assert os.listdir(tmp_path) == ["REPORT.JSON"]

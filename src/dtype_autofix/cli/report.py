@@ -73,7 +73,7 @@ class _Tally:
     def summary(self) -> dict[str, Any]:
         return {
             **self._fields,
-            "layers": list(self._layers),
+            **({"layers": list(self._layers)} if self._layers else {}),
             "dtypes": sorted(self._dtypes),
             "precision_lost": self._precision_lost,
             "count": self._count,
@@ -151,7 +151,7 @@ def table(report: MergedLogs) -> str:
     rows = [f"{count:>9}  {'PROCESSES':>9}  {'PATCH':<28}  LINE"]
     for line in report.lines:
         rows.append(printable(f"{line['count']:>9}  {line['processes']:>9}  {line['patch']:<28}  ") + _place(line))
-        if layers := line["layers"]:
+        if layers := line.get("layers"):
             more = f" and {len(layers) - _MOST_LAYERS_SHOWN} more" if layers[_MOST_LAYERS_SHOWN:] else ""
             rows.append(printable(f"{' ' * 11}in {', '.join(layers[:_MOST_LAYERS_SHOWN])}{more}"))
         precision = "loses precision" if line["precision_lost"] else "exact"

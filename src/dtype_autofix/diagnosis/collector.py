@@ -94,6 +94,7 @@ class Collector:
         self._recordings.append(recording)
         self._state.recorders += (recorder,)
         running = self._earlier_threads.intersection(threading.enumerate()) - {threading.current_thread()}
+        running = set(filter(_may_run_torch, running))
         if running:
             recorder.write(Unwatched(Gap.EARLIER_THREAD, ", ".join(sorted(each.name for each in running))))
         if other := mode.foreign_mode():
@@ -230,3 +231,9 @@ class Collector:
 
 def _asks_for_a_half(*_: Any, dtype: Any = None, **__: Any) -> bool:
     return dtype in casting.HALVES and mode.is_on()
+
+
+def _may_run_torch(thread: threading.Thread) -> bool:
+    """Not those of a notebook's kernel, or of a progress bar."""
+    code = getattr(thread, "_target", None) or thread
+    return not str(getattr(code, "__module__", "")).startswith(("ipykernel.", "IPython.", "tqdm."))

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from dtype_autofix.context import dynamo
 from dtype_autofix.core.events import dtype_name
-from dtype_autofix.diagnosis import mode, pauses, reads
+from dtype_autofix.diagnosis import mode, pauses
 from dtype_autofix.diagnosis.plain_tensors import HIGHEST_MASK, LOWEST_SCORE, is_plain, named_tensors_in
 from dtype_autofix.diagnosis.state import SharedState
 from dtype_autofix.intercept.calls import BEFORE, Plan
@@ -87,7 +87,7 @@ class LayerWatch:
         largest, is_finite, drift = -1.0, True, -1.0
         for tensor in tensors:
             if tensor.dtype in _MEASURED and tensor.numel():
-                tensor = tensor.detach()
+                tensor = tensor.detach() if tensor.requires_grad else tensor
                 size, has_only_finite = _largest_in(tensor, layer)
                 if self.shadows and tensor.is_floating_point():
                     shadow, share = self.shadows.compare_with_its_shadow(tensor)
@@ -97,18 +97,14 @@ class LayerWatch:
         name = self._name_of(layer)
         for recorder in self._state.recorders:
             rows = self._rows.get(recorder) or self._rows.setdefault(recorder, {})
-            row = rows.get(name)
-            old_largest, old_drift = (_or_below_zero(row.largest), _or_below_zero(row.drift)) if row else (-1.0, -1.0)
-            if row is None or largest > old_largest or drift > old_drift or is_finite < row.is_finite:
-                earlier = row or LayerOutputs(*name, dtype_name(tensors[0].dtype) if tensors else "", time.time())
-                worst = (
-                    _or_none(max(largest, old_largest)),
-                    is_finite and earlier.is_finite,
-                    _or_none(max(drift, old_drift)),
-                )
-                rows[name] = new = LayerOutputs(*earlier[:4], *worst)
-                # A process that is killed has still told the order of magnitude.
-                recorder.write(new, (name, math.frexp(new.largest or 0)[1], new.is_finite))
+            if (row := rows.get(name)) is None:
+                row = LayerOutputs(*name, dtype_name(tensors[0].dtype) if tensors else "", time.time())
+            elif largest <= row.largest and drift <= row.drift and is_finite >= row.is_finite:
+                continue
+            worst = max(largest, row.largest), is_finite and row.is_finite, max(drift, row.drift)
+            rows[name] = row = LayerOutputs(*row[:4], *worst)
+            # A process that is killed has still told the order of magnitude.
+            recorder.write(row, (name, math.frexp(row.largest)[1], row.is_finite))
 
     def _name_of(self, layer: Any) -> LayerName:
         known = self._names.get(key := id(layer))
@@ -118,17 +114,9 @@ class LayerWatch:
         return known[1]
 
 
-def _or_below_zero(value: float | None) -> float:
-    return -1.0 if value is None else value
-
-
-def _or_none(value: float) -> float | None:
-    return None if value < 0 else value
-
-
 def _largest_in(tensor: Tensor, layer: Any) -> tuple[float, bool]:
     """The largest finite magnitude, or -1 if there is none, and whether all values are finite. Masks are left out."""
-    lowest, highest = reads.read([*torch.aminmax(tensor)])
+    lowest, highest = map(Tensor.item, torch.aminmax(tensor))
     if lowest > HIGHEST_MASK and highest < math.inf:
         return float(max(-lowest, highest)), True
     is_finite = tensor.isfinite()

@@ -76,9 +76,9 @@ def _audit(event: str, args: tuple[Any, ...]) -> None:
         if args[2] & _WRITES:
             require_inside(args[0])
     elif event == "sqlite3.connect":
-        if not any(each in str(args[0]) for each in (":memory:", "mode=ro", "mode=memory")):
-            is_a_uri = str(args[0]).startswith("file:")
-            require_inside(str(args[0]).removeprefix("file:").partition("?")[0] if is_a_uri else args[0])
+        name = os.fsdecode(args[0])
+        if not any(each in name for each in (":memory:", "mode=ro", "mode=memory")):
+            require_inside(name.removeprefix("file:").partition("?")[0] if name.startswith("file:") else name)
     elif event in _CHANGE_A_FILE:
         require_inside(_beneath(args[0], args[-1] if event != "os.truncate" else None))
     elif event in _CHANGE_A_NAME:

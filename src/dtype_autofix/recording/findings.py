@@ -318,10 +318,10 @@ class LayerOutputs(NamedTuple):
     dtype: str
     """That of the first tensor, or of the first float if there is one. Empty if it returns no tensor."""
     first_time: float
-    largest: float | None = None
-    """The magnitude of the finite values, without masks. It is the shadow's where there is one."""
+    largest: float = -1.0
+    """The magnitude of the finite values, without masks, or the shadow's. It is -1 if there is none, as `drift` is."""
     is_finite: bool = True
-    drift: float | None = None
+    drift: float = -1.0
 
 
 class RepairSite(NamedTuple):

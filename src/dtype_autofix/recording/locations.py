@@ -23,6 +23,8 @@ class _CodeRole(NamedTuple):
     is_users: bool
     is_a_librarys: bool
     calls_a_layer: bool
+    is_notable: bool
+    """Whether it is any of those three."""
     only_hands_on: bool
     is_a_repair: bool
     code: CodeType
@@ -100,10 +102,12 @@ class Locator:
 
     def _role_of(self, frame: FrameType) -> _CodeRole:
         code, is_users = frame.f_code, stack.is_users(frame)
+        is_a_librarys = not (is_users or stack.is_ours(frame) or self._is_part_of_torch(frame))
         role = self._roles[id(code)] = _CodeRole(
             is_users,
-            is_a_librarys=not (is_users or stack.is_ours(frame) or self._is_part_of_torch(frame)),
+            is_a_librarys,
             calls_a_layer=code.co_name == layers.CALL,
+            is_notable=is_users or is_a_librarys or code.co_name == layers.CALL,
             only_hands_on=statements.is_thin(frame),
             is_a_repair=stack.module_name(frame).startswith(_REPAIRING),
             code=code,
@@ -115,17 +119,20 @@ class Locator:
 
         It ends once it has that depth and either frame, or has the user's frame and does not look for a layer.
         """
-        roles, user, library, layer_depth = self._roles, None, None, 0
-        for depth, frame in enumerate(stack.frames()):
+        roles, user, library, layer_depth, depth = self._roles, None, None, 0, 0
+        frame: Any = stack.frame_at(2)
+        while frame is not None:  # This is the hottest loop of `diagnose`, so it does without `stack.frames`.
             role = roles.get(id(frame.f_code)) or self._role_of(frame)
-            if role.calls_a_layer and looks_for_a_layer:
-                layer_depth = layer_depth or depth
-            if user is None and role.is_users:
-                user = frame
-            elif role.is_a_librarys and not (user or library):
-                library = frame
-            if (user or library) if layer_depth else user and not looks_for_a_layer:
-                break
+            if role.is_notable:
+                if role.calls_a_layer and looks_for_a_layer:
+                    layer_depth = layer_depth or depth + 1
+                if user is None and role.is_users:
+                    user = frame
+                elif role.is_a_librarys and not (user or library):
+                    library = frame
+                if (user or library) if layer_depth else user and not looks_for_a_layer:
+                    break
+            frame, depth = frame.f_back, depth + 1
         return user, library, layer_depth
 
     def _describe_the_call_of(self, layer: Any, call: FrameType) -> tuple[FrameType, LayerName]:

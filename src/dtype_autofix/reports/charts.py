@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from dtype_autofix.reports.layer_rows import FLOAT16_LIMIT, LayerRow, size_in_words
 
-WIDTH, LEFT, RIGHT, TOP, BOTTOM = 920, 70, 905, 30, 240
+WIDTH, LEFT, RIGHT, TOP, BOTTOM = 920, 82, 905, 30, 240
 _MOST_DECADES, _MOST_TICKS = 10, 8
 _WIDTH_OF_A_LETTER = 6.3
 _A_JUMP = 3
@@ -63,7 +63,7 @@ def of_drifts(layers: Sequence[LayerRow], threshold: float) -> Chart | None:
 
 
 def percent(share: float | None) -> str:
-    return "-" if share is None else f"{share:,.0%}" if share >= 1 else f"{100 * share:.3g}%"
+    return "-" if share is None else f"{share:,.0%}" if share >= 1 else f"{float(f'{100 * share:.2g}'):g}%"
 
 
 def _chart(

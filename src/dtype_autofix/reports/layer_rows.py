@@ -39,8 +39,8 @@ def merged(records: Records) -> list[LayerRow]:
         LayerRow(
             name,
             rows[0].dtype,
-            max((each.largest for each in rows if each.largest is not None), default=None),
-            max((each.drift for each in rows if each.drift is not None), default=None),
+            max((each.largest for each in rows if each.largest >= 0), default=None),
+            max((each.drift for each in rows if each.drift >= 0), default=None),
             all(each.is_finite for each in rows),
         )
         for name, rows in by_name.items()
@@ -51,8 +51,12 @@ def line_on_float16(layers: Sequence[LayerRow]) -> str:
     """The summary's line on the layers that float16 could not hold, or "" if there are none."""
     if not (too_large := [each for each in layers if each.is_too_large_for_float16]):
         return ""
-    named = ", ".join(f"{each.layer} ({size_in_words(each.largest)})" for each in too_large[:_MOST_NAMED])
-    more = f" and {len(too_large) - _MOST_NAMED} more" if too_large[_MOST_NAMED:] else ""
+    # A dropout, and the block around a layer, only hand its values on.
+    leaves = [each for each in too_large if not any(other.layer.startswith(f"{each.layer}.") for other in too_large)]
+    sources = list({each.largest: each for each in reversed(leaves)}.values())
+    chosen = sorted(sources, key=too_large.index)[:_MOST_NAMED]
+    named = ", ".join(f"{each.layer} ({size_in_words(each.largest)})" for each in chosen)
+    more = f" and {len(too_large) - len(chosen)} more" if too_large[len(chosen) :] else ""
     count = f"{len(too_large)} layers" if too_large[1:] else "1 layer"
     return f"float16, whose limit is {FLOAT16_LIMIT:,.0f}, could not hold the output of {count}: {named}{more}."
 

@@ -14,6 +14,16 @@ from dtype_autofix.recording.records import Stopped
 from dtype_autofix.reports import charts, layer_rows, sentences
 from dtype_autofix.reports.excerpts import Excerpt
 
+_IN_PLAIN_WORDS = {
+    "overflow": "A number overflows",
+    "nan": "A NaN arises",
+    "precision_lost": "Precision is lost",
+    "zero_constant": "A small constant is rounded to 0",
+    "whole_numbers_rounded": "Whole numbers are rounded",
+    "updates_lost": "Updates are rounded away",
+    "dtype_origin": "A dtype does not fit",
+}
+
 
 def render(report: Any, excerpts: Mapping[CallSite, Excerpt], stop: Stopped | None, is_a_document: bool) -> str:
     environment = jinja2.Environment(
@@ -48,12 +58,10 @@ def _verdict(report: Any, too_large: int) -> str:
     if not report.was_watched:
         return "Nothing was watched."
     if report.findings:
-        worst, count = report.findings[0], len(report.findings)
-        return (
-            f"1 finding: {worst.heading}."
-            if count == 1
-            else f"{count} findings, and the most harmful is {worst.heading}."
-        )
+        worst, others = report.findings[0], len(report.findings) - 1
+        what = _IN_PLAIN_WORDS.get(worst.kind, f"There is a finding of {worst.kind}")
+        more = f", and {others} more finding{'s follow' if others > 1 else ' follows'}" if others else ""
+        return f"{what}{f' in {worst.layer}' if worst.layer else ''} at {worst.sites[0]}{more}."
     remarks = [
         *[f"float16 could not hold the output of {too_large} layer{'s' * (too_large > 1)}"] * bool(too_large),
         *["a part of the program could not be watched"] * bool(report.unwatched),

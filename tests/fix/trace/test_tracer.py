@@ -79,7 +79,7 @@ def test_a_transformer_keeps_its_fast_path_and_tensors_can_be_swapped(tmp_path):
 encoder = torch.nn.TransformerEncoder(torch.nn.TransformerEncoderLayer(4, 2, batch_first=True), 1).eval()
 with torch.no_grad():
     states = encoder(torch.randn(1, 3, 4), src_key_padding_mask=torch.tensor([[False, False, True]]))
-assert not states[0, 2].any()
+assert not states[0, 2:].any()
 getattr(torch.utils, "swap_tensors", print)(torch.from_numpy(np.ones(2)), torch.ones(2))
 """)
     assert not projects.traced(path).faults

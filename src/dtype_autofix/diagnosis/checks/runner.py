@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import math
 from collections.abc import Sequence
@@ -107,6 +108,9 @@ class CheckRunner:
     ) -> None:
         """Do that one check, and all the others only if it fails."""
         if self._nonfinite.applies_to(operator, gradient.dtype):
+            with contextlib.suppress(RuntimeError):  # Then the usual way meets the error, and records it.
+                if not readers and math.isfinite(gradient.sum().item()):  # This is most of a training step's checks.
+                    return
             readers.append(self._look_for_nan(operator, args, kwargs, gradient))
         if readers:
             with torch._C.DisableTorchFunction():
