@@ -40,7 +40,7 @@ def install() -> None:
     # A patch's folder is named <library>_<fault>, so the libraries are known without importing any patch.
     _watched.update(name.partition("_")[0] for name in os.listdir(_patches_folder()) if name[0] not in "_.")
     sys.meta_path.insert(0, _finder)
-    if session.startswith("fix:"):
+    if session.startswith("fix"):
         from dtype_autofix.fix import launch
 
         _watched.update(launch.begin())

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import threading
 from types import ModuleType
@@ -69,17 +70,21 @@ def _open_session(request: SessionRequest) -> None:
         return
     from dtype_autofix.recording.steps import Steps
 
-    if request.kind == "fix":
-        from dtype_autofix.fix.trace import tracer
-
-        close = tracer.start(folder.append, lasts_until_exit=True).close
-    else:
+    closing, shadow_of = contextlib.ExitStack(), None
+    if request.kind == "diagnose" or request.max_drift:
         from dtype_autofix.diagnosis import collector
         from dtype_autofix.reports import live
 
-        sink = functools.partial(live.print_log_and_store, folder.append)
-        close = collector.start_recording(folder, sink, request.max_drift).stop
-    Steps(request.steps, request.run, folder.append, close).watch()
+        # `fix` says at its end which findings are left.
+        store = live.print_log_and_store if request.kind == "diagnose" else live.log_and_store
+        recording = collector.start_recording(folder, functools.partial(store, folder.append), request.max_drift)
+        closing.callback(recording.stop)
+        shadow_of = recording.shadow_of
+    if request.kind == "fix":
+        from dtype_autofix.fix.trace import tracer
+
+        closing.callback(tracer.start(folder.append, lasts_until_exit=True, shadow_of=shadow_of).close)
+    Steps(request.steps, request.run, folder.append, closing.close).watch()
 
 
 def status(is_installed: bool) -> Status:

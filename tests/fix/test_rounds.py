@@ -48,4 +48,4 @@ def test_an_edit_that_fails_at_the_origin_is_dropped_and_tried_at_the_call(path)
 
 def test_a_fault_without_an_edit_that_the_rerun_does_not_reach_is_kept(path):
     first = run_of(repaired(1), repaired(2), records.EditsRuledOut(call(1), records.Obstacle.LOST_WRITE))
-    assert verify(path, first, run_of(reached(2)))[2].faults_not_reached == [first.faults[runs.fault(1)]]
+    assert verify(path, first, run_of(reached(2)))[2].source.faults_not_reached == (first.faults[runs.fault(1)],)

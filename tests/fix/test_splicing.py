@@ -93,4 +93,4 @@ def test_torch_is_imported_where_it_changes_nothing(source, line):
     )
     lines = source.replace("x\r", "y\r").replace("x\n", "y\n").splitlines(keepends=True)
     lines.insert(line - 1, "import torch" + ("\r\n" if "\r" in source else "\n"))
-    assert added == line and result == codecs.BOM_UTF8 + "".join(lines).encode()
+    assert added == [line] and result == codecs.BOM_UTF8 + "".join(lines).encode()

@@ -15,7 +15,13 @@ FAULTY = [made(3), repaired(5, value(3))]
 
 
 def compared(before, after, added_line=0):
-    return Comparison(before, after, plan.choose(before, {}, project()), LineMap({Path(FILE): added_line}), project())
+    return Comparison(
+        before,
+        after,
+        plan.choose(before, {}, project()),
+        LineMap({Path(FILE): [added_line] * bool(added_line)}),
+        project(),
+    )
 
 
 def problem_of(*arguments, **options):

@@ -74,6 +74,7 @@ def _parser() -> argparse.ArgumentParser:
     watch.add_argument("command", nargs=argparse.REMAINDER, metavar="-- COMMAND", help="such as: -- python train.py")
     fix = command("fix", "fix", "run a command, and write its repairs into the source as a diff", has_table=False)
     fix.add_argument("--write", action="store_true", help="verify the edits in a copy of the folder, and apply them")
+    options.add_precision(fix, "also mend NaN, overflow and lost precision, which raise no error")
     options.add_steps(fix)
     fix.add_argument("command", nargs=argparse.REMAINDER, metavar="-- COMMAND", help="such as: -- python train.py")
     return parser

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 MODES = ("on", "off", "all", "strict")
 SESSION_VARIABLE = "DTYPE_AUTOFIX_SESSION"
-"""`diagnose` and `fix` set this for their command, as KIND:FOLDER. For shadows, KIND is diagnose=MAX_DRIFT."""
+"""`diagnose` and `fix` set this for their command, as KIND:FOLDER. For shadows, KIND is followed by =MAX_DRIFT."""
 STEPS_VARIABLE, RUN_VARIABLE = "DTYPE_AUTOFIX_STEPS", "DTYPE_AUTOFIX_RUN"
 """They also set these: the value of `--steps`, and the number of the run."""
 DEFAULT_MAX_DRIFT = 0.12

@@ -55,6 +55,11 @@ class Recording:
         collector.add(self, max_drift)
         self.thread, self.leave_the_mode = threading.get_ident(), mode.enter()
 
+    def shadow_of(self, tensor: torch.Tensor) -> torch.Tensor | None:
+        shadows = self._collector.state.shadows
+        shadow = shadows.shadow_for(tensor) if shadows and is_plain(tensor) else None
+        return shadow and shadow.view_for(tensor)
+
     def explain(self, error: BaseException) -> None:
         """Record where the odd dtype came from, if the error is about one. An outer recording may never meet it."""
         self._collector.explain(error, self.recorder)
@@ -68,16 +73,16 @@ class Recording:
 class Collector:
     def __init__(self, folder: RecordFolder) -> None:
         self._session = session = Session("diagnose")
-        self._state = SharedState(session, folder)
-        self._checks = CheckRunner(self._state)
+        self.state = SharedState(session, folder)
+        self._checks = CheckRunner(self.state)
         self._audit: PrecisionAudit | None = None
         self._recordings: list[Recording] = []
         self._earlier_threads = set(threading.enumerate())
         self._may_capture, self._has_compiled = torch.backends.cuda.is_built(), False
         mode.MODE.receiver = self
         session.on_close(setattr, mode.MODE, "receiver", None)
-        self._layers = LayerWatch(self._state)
-        session.on_close(self._state.notes.clear)
+        self._layers = LayerWatch(self.state)
+        session.on_close(self.state.notes.clear)
         session.on_new_threads(mode.enter)
         session.on_error(self.explain)
         session.on_fork(self._forget_the_parents_counts)
@@ -92,7 +97,7 @@ class Collector:
     def add(self, recording: Recording, max_drift: float | None) -> None:
         recorder = recording.recorder
         self._recordings.append(recording)
-        self._state.recorders += (recorder,)
+        self.state.recorders += (recorder,)
         running = self._earlier_threads.intersection(threading.enumerate()) - {threading.current_thread()}
         running = set(filter(_may_run_torch, running))
         if running:
@@ -102,7 +107,7 @@ class Collector:
         if max_drift is not None:
             from dtype_autofix.diagnosis.shadows.audit import PrecisionAudit
 
-            self._layers.shadows = self._audit = self._audit or PrecisionAudit(self._state)
+            self._layers.shadows = self._audit = self._audit or PrecisionAudit(self.state)
             self._audit.add(recorder, max_drift)
 
     def remove(self, recording: Recording) -> None:
@@ -116,7 +121,7 @@ class Collector:
         elif recording.leave_the_mode is mode.leave:
             heir.leave_the_mode = mode.leave
         recorder, resume = recording.recorder, mode.leave()
-        self._state.recorders = tuple(each for each in self._state.recorders if each is not recorder)
+        self.state.recorders = tuple(each for each in self.state.recorders if each is not recorder)
         try:
             self._checks.write_undecided(recorder)
             if self._audit and not self._audit.remove(recorder):
@@ -153,8 +158,8 @@ class Collector:
 
     def _must_keep_out(self) -> bool:
         if self._may_capture and pauses.is_capturing():
-            self._state.has_missed_operators = True
-            self._state.write(Unwatched(Gap.CUDA_GRAPHS))
+            self.state.has_missed_operators = True
+            self.state.write(Unwatched(Gap.CUDA_GRAPHS))
             return True
         return self._has_compiled and pauses.is_in_a_compiled_backward()
 
@@ -167,46 +172,46 @@ class Collector:
 
     def before_an_unchecked_operator(self, function: Any, args: Any) -> None:
         if "c10d" in getattr(function, "namespace", ""):
-            self._state.safely(self._note_as_written, args)
+            self.state.safely(self._note_as_written, args)
         if self._audit:
             self._audit.before_an_unchecked_operator(function, args)
 
     def _note_as_written(self, args: Any) -> None:
-        for notes in map(self._state.notes.notes_for, filter(is_plain, tensors_in(args))):
+        for notes in map(self.state.notes.notes_for, filter(is_plain, tensors_in(args))):
             if notes and notes.tag is UNWRITTEN:
                 notes.tag = None
 
     def run_on_a_subclass(self, kind: type, operator: Operator, args: Any, kwargs: Any) -> Any:
         """What a subclass does is not seen. A plain result, as from a quantized weight, is checked for inf and NaN."""
-        self._state.write(Unwatched(Gap.SUBCLASS, kind.__name__))
+        self.state.write(Unwatched(Gap.SUBCLASS, kind.__name__))
         result = operator.run(*args, **kwargs)
         if type(result) is torch.Tensor and not (operator.is_a_view or operator.written or self._must_keep_out()):
-            self._state.safely(self._checks.after_a_subclass, OperatorCall(operator, args, kwargs), result)
+            self.state.safely(self._checks.after_a_subclass, OperatorCall(operator, args, kwargs), result)
         return result
 
     def explain(self, error: BaseException, recorder: Recorder | None = None) -> None:
         if is_a_device_error(error):
-            self._state.report(Unwatched(Gap.DEVICE_ERROR), recorder=recorder)
-        for symptom in self._state.safely(self._checks.origins_of, error) or ():
-            self._state.report(symptom, recorder=recorder)
+            self.state.report(Unwatched(Gap.DEVICE_ERROR), recorder=recorder)
+        for symptom in self.state.safely(self._checks.origins_of, error) or ():
+            self.state.report(symptom, recorder=recorder)
 
     def _record_fault(self, fault: events.Fault) -> None:
         fault = fault._replace(site=absolute(fault.site))
         if isinstance(fault.event, events.Diagnostic):
-            self._state.write(PatchWarning(fault.as_plain_data(), time.time()), fault[:2])
+            self.state.write(PatchWarning(fault.as_plain_data(), time.time()), fault[:2])
         else:
-            for recorder in self._state.recorders:
+            for recorder in self.state.recorders:
                 recorder.count(RepairSite(fault.patch, fault.site))
 
     def _forget_the_parents_counts(self) -> None:
-        for recorder in self._state.recorders:
+        for recorder in self.state.recorders:
             recorder.forget_counts()
 
     def _pause(self, gap: Gap) -> Callable[[], Any]:
-        self._state.write(Unwatched(gap))
-        self._has_compiled = self._state.has_missed_operators = True
-        if self._state.shadows:
-            self._state.shadows.have_let_values_out = True
+        self.state.write(Unwatched(gap))
+        self._has_compiled = self.state.has_missed_operators = True
+        if self.state.shadows:
+            self.state.shadows.have_let_values_out = True
         resumes = mode.leave(), self._layers.pause()
         return lambda: [resume() for resume in resumes]
 
@@ -224,7 +229,7 @@ class Collector:
             readers = self._audit.run(call, lambda *_: result)[1] if self._audit and self._audit.is_running else []
             self._checks.after_op(call, None, result, readers)
         except Exception as error:  # A rule may pass on a lack of memory, and a check may not.
-            self._state.check_failed(error)
+            self.state.check_failed(error)
         finally:
             resume()
 

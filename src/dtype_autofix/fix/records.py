@@ -184,6 +184,46 @@ class TensorSample(NamedTuple):
     """The process's seed and rank, how often it has made the call, and the tensor's position."""
     columns: tuple[tuple[float, ...], ...]
     """For a table of a few features, the values of each. Any other tensor counts as one column."""
+    shadow: tuple[tuple[float, ...], ...] = ()
+    """With `--precision`, the same of its float32 shadow, if it leaves torch or a model and has one."""
+
+
+class Lookup(NamedTuple):
+    """A name, an attribute or an item in a statement, with what it held."""
+
+    code: str
+    kind: str
+    """One of "tensor", "parameter", "buffer", "dtype" and "layer"."""
+    dtype: str
+    """For a layer, that of its first weight."""
+
+
+class StatementRan(NamedTuple):
+    """With `--precision`: what a statement of the user's has worked with."""
+
+    site: CallSite
+    lookups: tuple[Lookup, ...]
+    is_under_autocast: bool
+    models: tuple[tuple[str, int], ...]
+    """The variables that hold a layer, each with the number of its weights."""
+
+
+class CallResult(NamedTuple):
+    """With `--precision`: the result of a call on one of the user's lines, as its shadow has it."""
+
+    call: CallId
+    dtype: str
+    is_too_large: bool
+    is_too_small: bool
+    """Whether some of its values would round to 0."""
+
+
+class ModelWeights(NamedTuple):
+    """With `--precision`: how many weights a model has that the user has called, and how many are float32."""
+
+    model: str
+    total: int
+    in_float32: int
 
 
 class ProcessStarted(NamedTuple):

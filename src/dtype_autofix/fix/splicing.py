@@ -19,8 +19,8 @@ class OtherTextError(Exception):
 
 class EditedSource(NamedTuple):
     text: bytes
-    added_line: int
-    """The number of the line that imports torch, if one had to be added, and otherwise 0."""
+    added_lines: list[int]
+    """For each line that has been added, the number of the old line that it stands before."""
 
 
 def apply(source: bytes, edits: Collection[Edit]) -> EditedSource:
@@ -35,14 +35,16 @@ def apply(source: bytes, edits: Collection[Edit]) -> EditedSource:
     def offset(point: Point) -> int:
         return sum(map(len, raw[: point[0] - 1])) + len(lines[point[0] - 1][: point[1]].encode(encoding))
 
-    splices, added = splices_of(edits), 0
+    splices = splices_of(edits)
     if any(edit.needs_torch for edit in edits):
-        added = _line_for_the_import(ast.parse(source))
-        line_end = raw[0][len(raw[0].rstrip(b"\r\n")) :].decode() or "\n"
-        splices = [Splice((added, 0), (added, 0), f"import torch{line_end}"), *splices]
+        start = _line_for_the_import(ast.parse(source)), 0
+        splices = [Splice(start, start, "import torch\n"), *splices]
+    added = sorted(each.start[0] + (each.start[1] > 0) for each in splices for _ in range(each.text.count("\n")))
+    line_end = raw[0][len(raw[0].rstrip(b"\r\n")) :].decode() or "\n"
     result = b"".join(raw)
     for splice in sorted(splices, key=lambda each: each.start)[::-1]:
-        result = result[: offset(splice.start)] + splice.text.encode(encoding) + result[offset(splice.end) :]
+        text = splice.text.replace("\n", line_end).encode(encoding)
+        result = result[: offset(splice.start)] + text + result[offset(splice.end) :]
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         compile(mark + result, "the edited file", "exec", dont_inherit=True)  # `ast.parse` lets a misplaced := pass.

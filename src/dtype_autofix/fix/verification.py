@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -34,15 +35,18 @@ class Rejection(NamedTuple):
 
 
 class LineMap:
-    """Gives a line of the edited source the number that it had before."""
+    """Gives a line of the edited source the number that it had before one round of edits, or before several."""
 
-    def __init__(self, added_lines: Mapping[Path, int]) -> None:
-        """For each edited file, the number of the line that has been added to it, or 0."""
-        self._added_lines = {path: line for path, line in added_lines.items() if line}
+    def __init__(self, *rounds: Mapping[Path, Sequence[int]]) -> None:
+        """Each round has the `added_lines` of each edited file. The latest comes last."""
+        self.rounds = rounds
+        self._path_of = functools.cache(lambda file: Path(file).resolve())
 
     def old_site(self, site: CallSite) -> CallSite:
-        added = self._added_lines.get(Path(site.file).resolve(), 0) if self._added_lines else 0
-        return site._replace(line=site.line - (0 < added < site.line))
+        line = site.line
+        for added in reversed(self.rounds):
+            line -= sum(old + number < line for number, old in enumerate(added.get(self._path_of(site.file), ())))
+        return site._replace(line=line)
 
     def old_call(self, call: CallId) -> CallId:
         return call._replace(location=call.location._replace(site=self.old_site(call.site)))

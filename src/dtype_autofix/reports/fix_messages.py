@@ -12,16 +12,14 @@ from dtype_autofix.fix.runs import RecordedRun
 from dtype_autofix.fix.verification import Problem
 from dtype_autofix.reports import sentences
 
-STARTING = (
-    f"the command runs once here. Up to {rounds.MOST_RUNS - 1} more runs, in a temporary copy of this folder, verify "
-    "the edits."
-)
+STARTING = "the command runs once here. Up to {} more runs, in a temporary copy of this folder, verify the edits."
 TOO_MANY_FILES = (
     f"this folder holds over {snapshot.MOST_FILES:,} files, which is more than --write can keep track of. Move the "
     "data out and put a symbolic link in its place, or leave out --write to get the diff."
 )
 INTERRUPTED = "interrupted during a rerun."
 EDITED = "edited {}."
+VERIFIED_BUT_NOT_WRITTEN = "the diff for {} is verified, and has not been applied. `git apply` takes it."
 NOT_WRITTEN = "the diff for {} is unverified, and has not been applied. `git apply` takes it."
 _PROBLEMS = {
     Problem.NEW_ERROR: "dropped an edit that brought a new error, {}.",
@@ -102,7 +100,7 @@ def what_is_left(attempt: rounds.Rounds, files: SourceFiles, in_the_diff: Collec
     yield from lines
     if any(site.file.startswith(("Cell In[", "<ipython")) for site, _ in left):
         yield "a notebook's cells are not edited. Paste each fix by hand into its cell."
-    for fault in attempt.faults_not_reached:
+    for fault in attempt.source.faults_not_reached:
         yield f"the rerun did not reach this, so it is not known to be mended: {fault.notice.describe('repairs')}"
     for (notice,) in dict.fromkeys(last.records.of_type(WarningAnnounced)):
         yield f"there is no edit for the warning of {notice.heading}: {notice.event.subject}."

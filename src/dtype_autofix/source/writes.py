@@ -23,17 +23,17 @@ _CHANGE_WEIGHTS = ("step", "load_state_dict")
 def targets_of(statement: Any) -> Iterator[Any]:
     """The expressions whose memory is written to, also by a function of the same file that the statement calls."""
     for node in flow_order.own_nodes(statement):
-        yield from _written_by(node)
+        yield from written_by(node)
         if isinstance(node, ast.Call) and (function := _definition_of(node)):
             parameters = [each.arg for each in function.args.args]
             given = [node.func.value, *node.args] if isinstance(node.func, ast.Attribute) else node.args
             arguments = dict(zip(parameters, given))
-            for root in (root_of(target) for each in ast.walk(function) for target in _written_by(each)):
+            for root in (root_of(target) for each in ast.walk(function) for target in written_by(each)):
                 if root is not None:
                     yield arguments.get(ast.unparse(root), root)
 
 
-def _written_by(node: Any) -> Iterator[Any]:
+def written_by(node: Any) -> Iterator[Any]:
     if isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store):
         yield node.value
     elif isinstance(node, ast.AugAssign):

@@ -13,8 +13,10 @@ from torch.utils.data import get_worker_info
 
 from dtype_autofix.context import tracers
 from dtype_autofix.core import callsites
+from dtype_autofix.core.tensors import tensors_in
 from dtype_autofix.fix import launch
 from dtype_autofix.fix.records import CallId, TensorSample
+from dtype_autofix.fix.trace.statements import ShadowOf
 from dtype_autofix.recording import samples
 from dtype_autofix.recording.sinks import Recorder
 
@@ -29,8 +31,8 @@ _MOST_EXECUTIONS = 1000
 
 
 class Sampler:
-    def __init__(self, recorder: Recorder) -> None:
-        self.is_on, self._has_run_backward = True, False
+    def __init__(self, recorder: Recorder, shadow_of: ShadowOf | None) -> None:
+        self.is_on, self._has_run_backward, self._shadow_of = True, False, shadow_of
         self._recorder, self._edited = recorder, os.environ.get(launch.EDITED_FUNCTIONS, "").split()
         self._executions: Counter[CallId] = Counter()
 
@@ -43,15 +45,27 @@ class Sampler:
         self._has_run_backward |= call.function in ("backward", "grad")
         if self._has_run_backward and (is_in_place or call.function == "data") and _is_a_weight(*operands[:1]):
             return self.stop()  # An update that is written by hand.
-        number = self._executions[call] = self._executions[call] + 1
-        leaves_torch = call.function in _LEAVE_TORCH
-        is_wanted = leaves_torch or was_repaired or call.function in self._edited
-        if is_wanted and number <= _MOST_EXECUTIONS and not get_worker_info():  # Workers reach a call in any order.
-            for position, tensor in enumerate(operands if leaves_torch else results):
+        self._executions[call] += 1
+        if call.function in _LEAVE_TORCH:
+            self._record(call, operands, self._shadow_of)
+        elif was_repaired or call.function in self._edited:
+            self._record(call, results, None)
+        return None
+
+    def after_a_model(self, call: CallId, result: Any) -> None:
+        if self.is_on:
+            self._executions[call] += 1
+            parts = list(result.values()) if isinstance(result, dict) else result
+            self._record(call, list(tensors_in(parts)), self._shadow_of)
+
+    def _record(self, call: CallId, tensors: list[Tensor], shadow_of: ShadowOf | None) -> None:
+        if (number := self._executions[call]) <= _MOST_EXECUTIONS and not get_worker_info():  # Workers have no order.
+            for position, tensor in enumerate(tensors):
                 place = launch.seed(), callsites.rank() or 0, number, position
                 if columns := _columns_of(tensor):
-                    self._recorder.write(TensorSample(call, place, columns), (call, place))
-        return None
+                    shadow = shadow_of and shadow_of(tensor)
+                    sample = TensorSample(call, place, columns, () if shadow is None else _columns_of(shadow))
+                    self._recorder.write(sample, (call, place))
 
 
 def _is_a_weight(tensor: Tensor | None = None) -> bool:

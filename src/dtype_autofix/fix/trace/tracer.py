@@ -23,6 +23,7 @@ from dtype_autofix.fix.trace.graph import ValueGraph
 from dtype_autofix.fix.trace.layer_calls import LayerCall
 from dtype_autofix.fix.trace.repairs import RepairRecorder
 from dtype_autofix.fix.trace.sampling import Sampler
+from dtype_autofix.fix.trace.statements import ShadowOf, StatementRecorder
 from dtype_autofix.fix.trace.traced_call import TracedCall
 from dtype_autofix.fix.trace.trials import Trials
 from dtype_autofix.intercept import faults, optimizers
@@ -31,6 +32,7 @@ from dtype_autofix.intercept.guard import FAILED, DeliberateError, guarded
 from dtype_autofix.numerics import values
 from dtype_autofix.recording.session import Session
 from dtype_autofix.recording.sinks import Recorder, Sink
+from dtype_autofix.source import layers
 
 _METADATA = """
     size dim numel stride __len__ __hash__ __set__ is_contiguous is_floating_point is_complex is_pinned get_device
@@ -43,10 +45,10 @@ _dispatch_depth = torch._C._len_torch_dispatch_stack
 _functorch_level = torch._C._functorch.peek_interpreter_stack
 
 
-def start(sink: Sink, lasts_until_exit: bool = False) -> Session:
+def start(sink: Sink, lasts_until_exit: bool = False, shadow_of: ShadowOf | None = None) -> Session:
     """Trace this thread and all later ones, until the session that is returned is closed, or the process ends."""
     session, recorder = Session("fix"), Recorder(sink)
-    tracer = Tracer(recorder, processes.Lifetime(session, recorder))
+    tracer = Tracer(recorder, processes.Lifetime(session, recorder), shadow_of)
     if not tracers.MODES_SEE_INDEXING:
         recorder.write(IndexingIsUnseen())
     session.on_close(recorder.flush_counts)
@@ -81,10 +83,10 @@ class _ThreadState(threading.local):
 class Tracer(TorchFunctionMode):
     """torch turns a mode off while the mode makes a call, so a repair's own casts are never seen."""
 
-    def __init__(self, recorder: Recorder, lifetime: processes.Lifetime) -> None:
+    def __init__(self, recorder: Recorder, lifetime: processes.Lifetime, shadow_of: ShadowOf | None) -> None:
         self._graph, self._trials, self._thread = ValueGraph(recorder), Trials(), _ThreadState()
-        self.repairs, self.sampler, self.is_open = RepairRecorder(self._graph), Sampler(recorder), True
-        self._lifetime = lifetime
+        self.repairs, self.sampler, self.is_open = RepairRecorder(self._graph), Sampler(recorder, shadow_of), True
+        self._lifetime, self._statements = lifetime, shadow_of and StatementRecorder(recorder, shadow_of)
 
     def enter(self) -> Callable[[], None]:
         """Trace this thread, and return a function that undoes that."""
@@ -145,7 +147,17 @@ class Tracer(TorchFunctionMode):
         (call_id, user), repairs = self._graph.running_call(layer_calls.FUNCTION), self.repairs.count
         offset, layer_call = user.f_lasti, self._hidden(LayerCall, self._graph, call, call_id)
 
+        is_a_model = self._statements and not layers.calls()
+        if self._statements:
+            self._hidden(self._statements.before_call, call_id, call.args)
+            if is_a_model:
+                self._hidden(self._statements.note_a_model, call_id, call.args[0])
+
         def finish(result: Any) -> Any:
+            if self._statements:
+                self._hidden(self._statements.after_call, call_id, result)
+                if is_a_model:
+                    self._hidden(self.sampler.after_a_model, call_id, result)
             if self.repairs.count == repairs:
                 self._graph.note_unrepaired(call_id, offset)
             self._hidden(layer_call.follow_the_result, result)
@@ -195,12 +207,16 @@ class Tracer(TorchFunctionMode):
             self._hidden(self._graph.rule_out_all_in, _unwrapped([*call.args, *call.kwargs.values()]))
         if (traced := self._hidden(TracedCall, self._graph, self._trials, call, name)) is FAILED:
             return call.run()
+        if self._statements:
+            self._hidden(self._statements.before_call, traced.id, traced.tensors)
         self._thread.call = traced
         try:
             result = call.run()
         finally:
             self._thread.call = None
         self._hidden(traced.after_call, result, self.sampler)
+        if self._statements and not traced.id.location.library:
+            self._hidden(self._statements.after_call, traced.id, result)
         return result
 
     def _hidden(self, function: Function, *args: Any) -> Any:
