@@ -68,7 +68,7 @@ def run(args: argparse.Namespace) -> int:
         for line in precision_messages.summary(first, rounds.source, max_drift, not rounds.has_runs_left):
             _say(line)
         is_clean &= not precision_messages.findings_left(precision_messages.report_of(rounds.source, max_drift))
-    return _summarize(rounds, in_the_diff, is_clean)
+    return _summarize(rounds, in_the_diff, is_clean, bool(max_drift))
 
 
 def _start(
@@ -129,14 +129,14 @@ def _print_diff(files: SourceFiles, texts: Mapping[Path, bytes], message: str) -
         _say(message.format(", ".join(sorted(str(path.relative_to(files.folder)) for path in texts))))
 
 
-def _summarize(rounds: Rounds, in_the_diff: Collection[FaultId], is_clean: bool) -> int:
+def _summarize(rounds: Rounds, in_the_diff: Collection[FaultId], is_clean: bool, has_shadows: bool = False) -> int:
     """Print what is left, and return the exit status. `is_clean` is false if the caller has seen something left."""
     last = rounds.run
     for line in fix_messages.what_is_left(rounds, rounds.files, in_the_diff):
         _say(line)
     if last.error or last.faults or rounds.source.faults_not_reached or not (last.is_complete and is_clean):
         return 1
-    _say(fix_messages.for_success(last, is_edited=bool(rounds.files.changed())))
+    _say(fix_messages.for_success(last, bool(rounds.files.changed()), has_shadows))
     return 0
 
 

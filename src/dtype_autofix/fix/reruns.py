@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import enum
 import os
 import re
@@ -99,6 +100,8 @@ class Reruns:
         """A record, or a part of one, with the paths of the user's folder for those of the copy."""
         if isinstance(part, str):
             return part.replace(os.path.join(self._root, "copy") + os.sep, Path(self._folder).anchor)
+        if dataclasses.is_dataclass(part):
+            return type(part)(**{name: self._in_place(each) for name, each in vars(part).items()})  # type: ignore[misc]
         if not isinstance(part, tuple) or type(next(iter(part), None)) is float:
             return part
         return getattr(type(part), "_make", tuple)(map(self._in_place, part))

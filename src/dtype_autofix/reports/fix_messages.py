@@ -14,8 +14,8 @@ from dtype_autofix.reports import sentences
 
 STARTING = "the command runs once here. Up to {} more runs, in a temporary copy of this folder, verify the edits."
 TOO_MANY_FILES = (
-    f"this folder holds over {snapshot.MOST_FILES:,} files, which is more than --write can keep track of. Move the "
-    "data out and put a symbolic link in its place, or leave out --write to get the diff."
+    f"this folder holds over {snapshot.MOST_FILES:,} files, which is more than a rerun can keep track of. Move the "
+    "data out and put a symbolic link in its place, or leave out --write and --precision to get the diff."
 )
 INTERRUPTED = "interrupted during a rerun."
 EDITED = "edited {}."
@@ -67,11 +67,12 @@ def for_progress(event: rounds.Progress) -> str:
     return "two runs of this program differ by themselves, so each edit was compared with its repair in the first run."
 
 
-def for_success(last: RecordedRun, is_edited: bool) -> str:
+def for_success(last: RecordedRun, is_edited: bool, has_shadows: bool) -> str:
     verdict, program = ("verified", "The edited program") if is_edited else ("nothing to fix", "The program")
     if last.stop:
         verdict += f", in the first {sentences.for_a_count(last.stop)} only"
-    ran = "needed no repair in those" if last.stop else "ran to its end and needed no repair"
+    clean = "had no finding and needed no repair" if has_shadows else "needed no repair"
+    ran = f"{clean} in those" if last.stop else f"ran to its end{',' if has_shadows else ' and'} {clean}"
     return f"{verdict}. {program} {ran}. That does not prove its results right."
 
 

@@ -135,7 +135,7 @@ class Report:
         printed = {each.symptom.key for each in records.of_type(Detection) if stderr and each.printed_to == stderr}
         self._printed = {finding for key, finding in by_key.items() if key in printed}
         counts = (pair for pair in records.counts().items() if isinstance(pair[0], findings.RepairSite))
-        self.repairs = [RepairRow(patch, *site, count) for (patch, site), count in counts]
+        self.repairs = [RepairRow(patch, file, line, count) for (patch, (file, line)), count in counts]
         gaps = sorted(set(records.of_type(Unwatched)), key=lambda each: (each.gap.value, each.name))
         self._gaps = list(map(sentences.for_gap, gaps))
         self.unwatched = [f"diagnose could not watch {gap}." for gap in self._gaps]

@@ -34,7 +34,7 @@ def _flattened(statements: Iterable[Any]) -> Iterator[Any]:
 
 def after(statement: Any) -> list[ast.stmt]:
     """Those that follow it in its own block."""
-    block = next(field for _, field in ast.iter_fields(statement.parent) if type(field) is list and statement in field)
+    block = block_of(statement)
     return block[block.index(statement) + 1 :]
 
 
@@ -58,3 +58,19 @@ def own_nodes(node: ast.AST) -> Iterator[Any]:
 def ancestors(node: Any) -> Iterator[Any]:
     while node := getattr(node, "parent", None):
         yield node
+
+
+def statement_of(node: Any) -> Any:
+    return next(each for each in ancestors(node) if isinstance(each, ast.stmt))
+
+
+def block_of(statement: Any) -> list[Any]:
+    return next(field for _, field in ast.iter_fields(statement.parent) if type(field) is list and statement in field)
+
+
+def with_parents(tree: ast.Module) -> ast.Module:
+    """Give each node its `parent`, as `executing` does."""
+    for node in ast.walk(tree):
+        for child in ast.iter_child_nodes(node):
+            child.parent = node  # type: ignore[attr-defined]
+    return tree

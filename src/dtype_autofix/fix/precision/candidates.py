@@ -11,10 +11,11 @@ from dtype_autofix.core.callsites import CallSite
 from dtype_autofix.edits.edit import Edit
 from dtype_autofix.fix.precision import library_layers
 from dtype_autofix.fix.precision.regions import WIDER, Region
-from dtype_autofix.fix.precision.statements import HALVES, RunFile, block_of, scope_of, simple_statements_in
+from dtype_autofix.fix.precision.statements import HALVES, RunFile, scope_of, simple_statements_in
 from dtype_autofix.recording.findings import Symptom
 from dtype_autofix.recording.sinks import Records
 from dtype_autofix.source import flow_order, writes
+from dtype_autofix.source.flow_order import block_of
 
 FileAt = Callable[[CallSite], "RunFile | None"]
 REASONS = {

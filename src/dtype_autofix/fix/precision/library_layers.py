@@ -9,11 +9,12 @@ from typing import Any
 
 from dtype_autofix.edits.edit import Edit
 from dtype_autofix.fix.precision.regions import WIDER, device_type_of
-from dtype_autofix.fix.precision.statements import RunFile, block_of, scope_of
+from dtype_autofix.fix.precision.statements import RunFile, scope_of
 from dtype_autofix.fix.records import LinesRan
 from dtype_autofix.recording.records import Location
 from dtype_autofix.recording.sinks import Records
 from dtype_autofix.source import flow_order
+from dtype_autofix.source.flow_order import block_of
 
 
 def kept_in_float32(place: Location, dtype: str, file_at: Any, records: Records) -> Iterator[list[Edit]]:

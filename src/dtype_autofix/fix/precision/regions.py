@@ -13,6 +13,7 @@ from dtype_autofix.fix.precision.statements import HALVES, RunFile, scope_of, si
 from dtype_autofix.source import flow_order, writes
 
 WIDER = "{{torch}}.promote_types({}, {{torch}}.float32)"
+_MAY_BE_SKIPPED = (ast.IfExp, ast.BoolOp, ast.ListComp, ast.DictComp, ast.GeneratorExp, ast.Lambda)
 _DESCRIBE_A_TENSOR = ("shape", "size", "dim", "ndim", "numel", "device", "dtype", "is_cuda", "requires_grad")
 
 
@@ -77,29 +78,29 @@ class Region:
         definitions = []
         for code, nodes in uses.items():
             upcast = f".to({WIDER.format(f'{code}.dtype')})"
-            if len(nodes) > 1 and code.isidentifier() and self._is_a_tensor_from_the_start(code, nodes):
+            is_one_value = len(nodes) > 1 and code.isidentifier() and not self._may_change_before(code, nodes[-1])
+            if is_one_value and self._is_a_tensor_from_the_start(nodes):
                 definitions.append(f"{(name := self._new_name(f'wide_{code}'))} = {code}{upcast}")
                 edits += [self._file.wrap(node, name) for node in nodes]
             else:
                 edits += [self._file.wrap(node, f"{{}}{upcast}") for node in nodes]
-        inputs = [
-            f"{code}.dtype" for code, nodes in uses.items() if nodes and self._is_a_tensor_from_the_start(code, nodes)
-        ]
+        inputs = [f"{code}.dtype" for code, nodes in uses.items() if nodes and self._is_a_tensor_from_the_start(nodes)]
         return definitions, edits, next(iter(inputs + dtypes + outputs), "")
 
-    def _is_a_tensor_from_the_start(self, code: str, uses: list[Any]) -> bool:
-        """Whether it is used on every path, before anything in the region could give it another value."""
-        statements = [next(each for each in flow_order.ancestors(use) if isinstance(each, ast.stmt)) for use in uses]
-        is_in_a_choice = any(
-            isinstance(each, (ast.IfExp, ast.BoolOp, ast.comprehension, ast.Lambda))
-            for each in flow_order.ancestors(uses[0])
+    def _is_a_tensor_from_the_start(self, uses: list[Any]) -> bool:
+        """Whether it is used on every path, so that it may be read before the statements."""
+        always_run = (
+            use for use in uses if not any(type(each) in _MAY_BE_SKIPPED for each in flow_order.ancestors(use))
         )
-        is_rebound = any(
-            code in _assigned_by(each)
-            for each in self._all[: self._all.index(statements[-1])]
-            if self._file.runs_of(each)
-        )
-        return any(each in self._top for each in statements) and not (is_in_a_choice or is_rebound)
+        return any(flow_order.statement_of(use) in self._top for use in always_run)
+
+    def _may_change_before(self, name: str, use: Any) -> bool:
+        """On any path, also one that did not run."""
+        last = self._all.index(flow_order.statement_of(use))
+        has_a_loop = any(isinstance(each, (ast.For, ast.While)) for each in self._all)
+        earlier = self._all if has_a_loop else self._all[:last]
+        is_written = any(next(writes.targets_of(each), None) for each in self._all)
+        return is_written or any(name in _assigned_by(each) for each in earlier)
 
     def _casts_back(self, dtype: str) -> tuple[list[Edit | None], list[str]]:
         """Cast what was in half precision and is used afterwards."""

@@ -19,9 +19,7 @@ HALVES = ("float16", "bfloat16")
 class RunFile:
     def __init__(self, name: str, source: bytes, records: Records) -> None:
         self.name, self.lines, self.tree = name, decode_source(source).split("\n"), ast.parse(source)
-        for node in ast.walk(self.tree):
-            for child in ast.iter_child_nodes(node):
-                child.parent = node  # type: ignore[attr-defined]
+        flow_order.with_parents(self.tree)
         self._ran = [each for each in records.of_type(StatementRan) if each.site.file == name]
         self._results = [each for each in records.of_type(CallResult) if each.call.site.file == name]
         imports = (alias for each in self.tree.body if isinstance(each, ast.Import) for alias in each.names)
@@ -102,10 +100,6 @@ class RunFile:
         text, offset = self.lines[statements[0].lineno - 1], statements[0].col_offset
         is_followed = self.lines[line - 1][column:].strip()[:1] not in ("", "#")
         return not (text[:offset].strip() or text[offset:].startswith("elif") or is_followed)
-
-
-def block_of(statement: Any) -> list[Any]:
-    return next(field for _, field in ast.iter_fields(statement.parent) if type(field) is list and statement in field)
 
 
 def scope_of(node: Any) -> Any:

@@ -61,9 +61,7 @@ class ProjectCode:
         except (SyntaxError, ValueError, RecursionError):
             self.other_words.update(re.findall(r"\w+", source.decode(errors="replace")))
             return
-        for node in ast.walk(self.trees[path]):
-            for child in ast.iter_child_nodes(node):
-                child.parent = node  # type: ignore[attr-defined]
+        flow_order.with_parents(self.trees[path])
 
     def nodes(self) -> Iterator[Any]:
         return (node for tree in self.trees.values() for node in ast.walk(tree))

@@ -174,7 +174,7 @@ class Project:
             name
             for name, targets in self._names.bindings.items()
             for target in targets * (len(targets) > 1)
-            if _statement_of(target) in optional and not _is_a_setting(names.value_bound_to(target))
+            if flow_order.statement_of(target) in optional and not _is_a_setting(names.value_bound_to(target))
         }
         returned = [each.value for each in self._code.conditional if isinstance(each, ast.Return) and each.value]
         starts = [*self._choices, *returned, *(use for name in rebound for use in self._names.uses[name])]
@@ -187,12 +187,8 @@ class Project:
         return flags.optional_dtypes(self._code, optional)
 
 
-def _statement_of(node: Any) -> Any:
-    return next(each for each in flow_order.ancestors(node) if isinstance(each, ast.stmt))
-
-
 def _is_in_an_indexing(node: Any) -> bool:
-    targets = getattr(_statement_of(node), "targets", ())
+    targets = getattr(flow_order.statement_of(node), "targets", ())
     return any(isinstance(each, ast.Subscript) for each in (*flow_order.ancestors(node), *targets))
 
 
