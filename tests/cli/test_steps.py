@@ -65,6 +65,14 @@ finally:
     assert (done.stdout.count("STEP"), done.stdout.count("FINALLY")) == (6, 2)
 
 
+def test_a_pool_is_not_left_waiting_for_its_worker(tmp_path):
+    code = """import multiprocessing
+def work(_): return net(x).sum().item()
+print(len(multiprocessing.get_context("fork").Pool(1).map(work, range(9))))
+"""
+    assert passes(run(*command_for(tmp_path, code, "diagnose", "--steps", "3"), cwd=tmp_path)).stdout == "9\n"
+
+
 def test_fix_verifies_those_steps_and_leaves_a_value_that_later_code_uses(tmp_path):
     code = f"{SGD}x = x.double()\nfor _ in range(10**9):\n    {STEP}\nprint(x)\n"
     done = passes(run(*command_for(tmp_path, code, "fix", "--write", "--steps", "2"), cwd=tmp_path))

@@ -67,6 +67,8 @@ def test_the_drift_is_that_from_a_real_float32_run(device):
         ([2, -192974], 192974),
         ([2, -3e3, -1e5], 1e5),
         ([-7e4, -7e4], 7e4),
+        ([-1e5], 1e5),
+        ([3, -81234, -81300], 81300),
     ],
 )
 def test_masks_are_left_out_and_outliers_are_not(values, largest):

@@ -63,7 +63,7 @@ def test_a_thousand_layers_have_a_dot_each_few_labels_and_a_marked_jump():
         model(torch.randn(256).bfloat16())
     page = Page(report._repr_html_())
     assert page.tags.count("circle") > 2000 and page.tags.count("text") < 100
-    assert "The steepest jump is in 700" in page.text
+    assert "The steepest jump is in layer 700" in page.text
 
 
 def test_a_healthy_run_without_layers():

@@ -24,7 +24,8 @@ from dtype_autofix.recording.layer_names import LayerName
 from dtype_autofix.recording.sinks import Recorder
 
 _MEASURED = frozenset([*casting.FLOATS, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64])
-_Rows = dict[LayerName, LayerOutputs]
+_Rows = dict[tuple[LayerName, bool], LayerOutputs]
+"""By a layer's name, and whether it has returned floats."""
 
 
 class Shadows(Protocol):
@@ -94,17 +95,17 @@ class LayerWatch:
                     size = size if shadow is tensor else _largest_in(shadow, layer)[0]
                     drift = drift if share is None else max(drift, share)
                 largest, is_finite = max(largest, size), is_finite and has_only_finite
-        name = self._name_of(layer)
+        key = (name := self._name_of(layer)), bool(tensors) and tensors[0].is_floating_point()
         for recorder in self._state.recorders:
             rows = self._rows.get(recorder) or self._rows.setdefault(recorder, {})
-            if (row := rows.get(name)) is None:
+            if (row := rows.get(key)) is None:
                 row = LayerOutputs(*name, dtype_name(tensors[0].dtype) if tensors else "", time.time())
             elif largest <= row.largest and drift <= row.drift and is_finite >= row.is_finite:
                 continue
             worst = max(largest, row.largest), is_finite and row.is_finite, max(drift, row.drift)
-            rows[name] = row = LayerOutputs(*row[:4], *worst)
+            rows[key] = row = LayerOutputs(*row[:4], *worst)
             # A process that is killed has still told the order of magnitude.
-            recorder.write(row, (name, math.frexp(row.largest)[1], row.is_finite))
+            recorder.write(row, (key, math.frexp(row.largest)[1], row.is_finite))
 
     def _name_of(self, layer: Any) -> LayerName:
         known = self._names.get(key := id(layer))
@@ -126,16 +127,14 @@ def _largest_in(tensor: Tensor, layer: Any) -> tuple[float, bool]:
 
 
 def _has_a_mask(tensor: Tensor, layer: Any) -> bool:
-    """Whether the very low values are one constant, far below all the others. An outlier feature is just as low."""
+    """Whether the lowest value is a round one, far below all the ordinary ones. An outlier feature is just as low."""
     if layer._parameters and not layer._modules:  # Such as a linear layer or a norm.
         return False
     is_low = tensor <= HIGHEST_MASK
     if not is_low.any() or not (is_low | (tensor > LOWEST_SCORE)).all():
         return False
-    finite = is_low & tensor.isfinite()
-    if not finite.any():
-        return not is_low.all()
-    lowest = float(tensor.where(finite, tensor.new_zeros(())).min())
-    is_one_constant = not (finite & (tensor > 0.99 * lowest)).any()
-    is_round = any(abs(power - round(power)) < 0.005 for power in (math.log10(-lowest), math.log2(-lowest)))
-    return is_round or (is_one_constant and int(finite.sum()) > 1 and not is_low.all())
+    lowest = -float(tensor.where(is_low & tensor.isfinite(), tensor.new_zeros(())).min())
+    if is_low.all():
+        return lowest > 1e30
+    # Such as 1e4, 5e4, 1e9, and any dtype's limit, which is just below a power of 2.
+    return not lowest or abs(lowest / float(f"{lowest:.0e}") - 1) < 0.004 or math.frexp(lowest)[0] > 0.996

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from dtype_autofix.context import tracers
+from dtype_autofix.source import lookups
 
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 HIGHEST_MASK, LOWEST_SCORE = -9000.0, -900.0
@@ -48,8 +49,8 @@ def named_tensors_in(
 
 
 def _items_of(value: Any) -> list[tuple[Any, Any]]:
-    if isinstance(value, Mapping):
-        return list(value.items())
+    if isinstance(value, Mapping):  # Another kind of mapping may compute its items.
+        return list((lookups.items_of(value) or {}).items())
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return [(field.name, getattr(value, field.name, None)) for field in dataclasses.fields(value)]
     return list(zip(getattr(value, "_fields", range(len(value))), value)) if isinstance(value, (list, tuple)) else []

@@ -63,7 +63,7 @@ class LayerNames:
 
     def _list_layers(self, model: _Model, whole: Any) -> None:
         shared = set()
-        for full_path, layer in _named_layers(whole):
+        for full_path, layer in named_layers(whole):
             path = full_path.removeprefix("_orig_mod.")
             name = LayerName(path, f"{model.name}.{path}") if path else LayerName(type(layer).__name__, model.name)
             model.names[layer] = name
@@ -73,7 +73,7 @@ class LayerNames:
             self._on_shared_paths(SharedPaths(frozenset(shared)))
 
 
-def _named_layers(model: Any) -> Iterator[tuple[str, Any]]:
+def named_layers(model: Any) -> Iterator[tuple[str, Any]]:
     """As `named_modules()`, which fails for a layer that has no hash, and which the program may have overridden."""
     seen, left = set(), [("", model)]
     while left:
@@ -87,7 +87,7 @@ def _named_layers(model: Any) -> Iterator[tuple[str, Any]]:
 
 
 def _holds(model: Any, layer: Any) -> bool:
-    return any(each is layer for _, each in _named_layers(model))
+    return any(each is layer for _, each in named_layers(model))
 
 
 def _layers_in_variables(call: FrameType) -> Iterator[tuple[str, Any]]:

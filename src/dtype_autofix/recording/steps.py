@@ -21,12 +21,14 @@ from dtype_autofix.core import callsites
 from dtype_autofix.core.callsites import CallSite
 from dtype_autofix.intercept.calls import BEFORE, Call, Plan
 from dtype_autofix.output import text
+from dtype_autofix.recording.layer_names import named_layers
 from dtype_autofix.recording.locations import absolute
 from dtype_autofix.recording.records import Stopped
 from dtype_autofix.recording.session import Session
 from dtype_autofix.source import stack
 
 _SECONDS_BETWEEN_LINES, _SECONDS_FOR_OTHER_RANKS = 5, 30
+_POOLS = ("multiprocessing.pool", "concurrent.futures.process")
 
 
 class _ThreadState(threading.local):
@@ -83,7 +85,7 @@ class Steps:
             self._model_calls[id(model)] += 1
             self._reach(self._model_calls[id(model)], "call")
 
-        is_a_model = next(torch.nn.Module.parameters(model), None) is not None
+        is_a_model = any(layer._parameters for _, layer in named_layers(model))
         return self._while("is_in_a_model", count) if is_a_model and not torch.utils.data.get_worker_info() else None
 
     def _while(self, flag: str, afterwards: Callable[[], None]) -> Plan:
@@ -103,8 +105,11 @@ class Steps:
         if self._has_a_terminal and is_due and not callsites.rank():
             self._last_line = time.monotonic()
             text.say(f"run {self._run or 1}, {unit} {number}{f' of {self._limit}' if self._limit else ''}")
-        if self._limit and number >= self._limit:
-            self._stop(unit)
+        if self._limit and number >= self._limit and not _is_in_a_pool():
+            # One rank alone may evaluate before any has an optimizer. Then it goes on.
+            have_all_arrived = self._has_stopped or _meet_the_other_ranks(unit, is_arriving=number == self._limit)
+            if have_all_arrived or unit == "step":
+                self._stop(unit)
 
     def _stop(self, unit: str) -> None:
         """SystemExit lets `finally` blocks run, and passes `except Exception`."""
@@ -114,7 +119,7 @@ class Steps:
                 CallSite(each.f_code.co_filename, each.f_lineno) for each in stack.frames() if stack.is_users(each)
             )
             self._sink(Stopped(self._limit or 0, unit == "step", tuple(map(absolute, users))))
-            _wait_for_the_other_ranks()
+            atexit.register(_leave_the_process_group)
             if threading.current_thread() is threading.main_thread():
                 raise SystemExit(0)
         self._close()
@@ -124,18 +129,29 @@ class Steps:
         os._exit(0)
 
 
-def _wait_for_the_other_ranks() -> None:
+def _is_in_a_pool() -> bool:
+    """A pool would wait for ever for a worker that has ended."""
+    return any(stack.module_name(each) in _POOLS and each.f_code.co_name.endswith("worker") for each in stack.frames())
+
+
+def _is_distributed() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
+
+
+def _leave_the_process_group() -> None:
+    if _is_distributed():
+        torch.distributed.destroy_process_group()
+
+
+def _meet_the_other_ranks(unit: str, is_arriving: bool) -> bool:
     """One that left early would break the others' last collective. A barrier could meet another collective."""
-    distributed = torch.distributed
-    if not (distributed.is_available() and distributed.is_initialized()):
-        return
-    atexit.register(lambda: distributed.is_initialized() and distributed.destroy_process_group())
-    with contextlib.suppress(RuntimeError):  # The rank that serves the store has seen them all, and left.
-        store, key, end = (
-            distributed.distributed_c10d._get_default_store(),
-            "dtype-autofix/stopped",
-            time.monotonic() + _SECONDS_FOR_OTHER_RANKS,
-        )
-        store.add(key, 1)
-        while store.add(key, 0) < distributed.get_world_size() and time.monotonic() < end:
-            time.sleep(0.01)
+    if _is_distributed():
+        store, key = torch.distributed.distributed_c10d._get_default_store(), f"dtype-autofix/last {unit}"
+        end = time.monotonic() + _SECONDS_FOR_OTHER_RANKS * is_arriving
+        with contextlib.suppress(RuntimeError):  # The rank that serves the store has seen them all, and left.
+            store.add(key, int(is_arriving))
+            while store.add(key, 0) < torch.distributed.get_world_size():
+                if time.monotonic() >= end:
+                    return False
+                time.sleep(0.01)
+    return True

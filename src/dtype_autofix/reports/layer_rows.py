@@ -35,6 +35,8 @@ def merged(records: Records) -> list[LayerRow]:
     by_name: defaultdict[str, list[LayerOutputs]] = defaultdict(list)
     for each in sorted(records.of_type(LayerOutputs), key=lambda each: each.first_time):
         by_name[each.name_with_model if each.name in shared else each.name].append(each)
+    for name, rows in by_name.items():  # A layer may return ids in one call, and floats in another.
+        by_name[name] = [each for each in rows if "float" in each.dtype] or rows
     return [
         LayerRow(
             name,

@@ -66,7 +66,7 @@ def _drift_table(before: Report, after: Report, last: Source) -> Iterator[str]:
 def _drift_in_words(row: DriftRow | None) -> str:
     """An output that nothing has rounded has no row."""
     if row is None:
-        return "-"
+        return "none seen"
     return f"{row.non_finite:.0%} inf/NaN" if row.non_finite else f"{row.drift or 0:,.2%}"
 
 

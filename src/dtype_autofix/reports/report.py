@@ -170,7 +170,7 @@ class Report:
             return ["diagnose is still watching. Its report is complete once the block has ended."]
         if not self.was_watched:
             return [f"nothing was watched, because {sentences.NO_PROCESS_WAS_WATCHED}"]
-        stopped = [f"--steps has ended the program after {sentences.for_a_count(self._stop)}."] if self._stop else []
+        stopped = [sentences.for_a_stop(self._stop)] if self._stop else []
         too_large = filter(None, [layer_rows.line_on_float16(self.layers)])
         return list(map(text.for_terminal, [*stopped, *self._drift_table(), *too_large, *self._list_of_findings()]))
 

@@ -275,3 +275,8 @@ def _precision_lost(found: findings.PrecisionLost) -> Wording:
 def for_a_count(stop: Stopped) -> str:
     """Such as "3 steps"."""
     return f"{stop.steps} {'step' if stop.has_an_optimizer else 'model call'}{'s' * (stop.steps > 1)}"
+
+
+def for_a_stop(stop: Stopped) -> str:
+    remark = "" if stop.has_an_optimizer else " It had made no optimizer, so no training step was watched."
+    return f"--steps has ended the program after {for_a_count(stop)}.{remark}"
