@@ -44,6 +44,9 @@ def summary(first: Source, last: Source, max_drift: float, has_run_out: bool) ->
     if last.texts:
         yield from (f"found {each.heading}: {each.message}" for each in findings_left(before))
         yield from _drift_table(before, after, last)
+        halves = {each.layer for each in before.layers if each.dtype.endswith("16")}
+        if wide := [each.layer for each in after.layers if each.layer in halves and each.dtype == "float32"]:
+            yield f"{wide[0]}{f' and {len(wide) - 1} more layers' if wide[1:] else ''} will now return float32."
         yield from _share_of_the_weights(first, last)
     why = "the runs were used up before an edit mended" if has_run_out else "no local edit mends"
     yield from (f"{why} this: {finding}" for finding in left)

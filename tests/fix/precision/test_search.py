@@ -90,7 +90,7 @@ assert name == "mine"
 def test_without_write_the_diff_is_verified_and_no_file_changes(tmp_path):
     (path := tmp_path / "train.py").write_text(code := START + PROGRAMS["an overflow"] + END)
     done = fix(tmp_path)
-    assert done.returncode == 1 and "is verified" in summary_of(done) and "promote_types" in done.stdout
+    assert done.returncode == 1 and "is verified" in summary_of(done) and "x.float()" in done.stdout
     assert path.read_text() == code
 
 
@@ -109,3 +109,15 @@ def test_what_no_local_edit_mends_is_listed_with_its_advice(tmp_path, code, advi
     (path := tmp_path / "train.py").write_text(code := START + code + END)
     done = fix(tmp_path, "--write")
     assert done.returncode == 1 and advice in summary_of(done) and path.read_text() == code
+
+
+def test_callers_with_integers_numbers_and_mixed_floats_get_what_they_got(tmp_path):
+    code = """def scaled(x, by):
+    squares = (x * by).pow(2)
+    return squares / squares.sum()
+result = scaled(torch.rand(8).mul(30).to(dtype), torch.tensor(30).to(dtype))
+for x, by in (torch.arange(4), 2), (torch.rand(4), 0.5), (torch.rand(4), torch.rand(4).double()):
+    print("OTHER", scaled(x, by).dtype, scaled(x, by).tolist())"""
+    done = assert_mended(tmp_path, code)
+    others = [line for line in done.stderr.splitlines() if line.startswith("OTHER")]
+    assert others[:3] == others[-3:] and len(others) > 3

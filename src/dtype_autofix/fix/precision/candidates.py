@@ -18,7 +18,7 @@ from dtype_autofix.source import flow_order, writes
 from dtype_autofix.source.flow_order import block_of
 
 FileAt = Callable[[CallSite], "RunFile | None"]
-REASONS = {
+_REASONS = {
     "overflow": "These values overflow {}, so they are computed in float32.",
     "nan": "Rounding to {} makes a NaN of this, so it is computed in float32.",
     "zero_constant": "The small constant is 0 in {}, so this is computed in float32.",
@@ -31,10 +31,10 @@ _MOST_STATEMENTS = 12
 
 def for_a_finding(symptom: Symptom, file_at: FileAt, records: Records) -> Iterator[list[Edit]]:
     place, blame = symptom.location, getattr(symptom, "blame", None)
-    if symptom.kind not in REASONS or symptom.caused_by_dtype is False or place.is_backward:
+    if symptom.kind not in _REASONS or symptom.caused_by_dtype is False or place.is_backward:
         return
     dtype = blame.dtype if blame else symptom.dtype
-    reason = REASONS[symptom.kind].format(dtype)
+    reason = _REASONS[symptom.kind].format(dtype)
     if place.library and place.layer:
         yield from library_layers.kept_in_float32(place, dtype, file_at, records)
     if (file := file_at(place.site)) and (statement := file.statement_at(place.site.line)):
@@ -45,7 +45,9 @@ def for_a_finding(symptom: Symptom, file_at: FileAt, records: Records) -> Iterat
             yield from (edits for pair in [*rounded, (file, statement)] if pair[1] for edits in _buffers_kept(*pair))
         if symptom.kind == "updates_lost":
             yield from _totals_widened(file, statement, dtype)
-        calls_a_model = place.library and any(each.kind == "layer" for each in file.lookups_in(statement).values())
+        calls_a_model = place.library and any(
+            each.kind == "layer" and each.dtype for each in file.lookups_in(statement).values()
+        )
         if not calls_a_model:
             yield from _regions(file, statement, [pair for pair in rounded if pair[1]], symptom.kind, reason)
     if place.is_in_stock_code and place.layer and not place.library:
@@ -157,7 +159,7 @@ def _buffers_kept(file: RunFile, statement: Any) -> Iterator[list[Edit]]:
             *(f"{each[5:]} = {each}" for each in buffers),
             "super()._apply(*args, **kwargs)",
             f"if {buffers[0]}.dtype in ({{torch}}.float16, {{torch}}.bfloat16):",
-            *(f"{{step}}{each} = {each[5:]}.to({each}.device)" for each in buffers),
+            *(f"{{step}}{each} = {each[5:]}.to({each}.device, {{torch}}.float32)" for each in buffers),
             "return self",
         ]
         yield file.surround(

@@ -1,8 +1,9 @@
-"""Makes a run of statements compute in float32. In a float32 or float64 program, each of the casts does nothing."""
+"""Makes a run of statements compute in float32. Each cast does nothing unless it meets half precision."""
 
 from __future__ import annotations
 
 import ast
+import itertools
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -10,9 +11,13 @@ from typing import Any
 
 from dtype_autofix.edits.edit import Edit
 from dtype_autofix.fix.precision.statements import HALVES, RunFile, scope_of, simple_statements_in
+from dtype_autofix.fix.records import Lookup
 from dtype_autofix.source import flow_order, writes
+from dtype_autofix.source.expressions import last_name
 
 WIDER = "{{torch}}.promote_types({}, {{torch}}.float32)"
+_HALF = "({torch}.float16, {torch}.bfloat16)"
+_PRODUCTS = re.compile(r" @ |mm\(|matmul|einsum|linear|conv|attention|dot\(")
 _MAY_BE_SKIPPED = (ast.IfExp, ast.BoolOp, ast.ListComp, ast.DictComp, ast.GeneratorExp, ast.Lambda)
 _DESCRIBE_A_TENSOR = ("shape", "size", "dim", "ndim", "numel", "device", "dtype", "is_cuda", "requires_grad")
 
@@ -37,11 +42,8 @@ class Region:
             return []
         trailer: list[str] = []
         if casts_back and dtype:
-            root = re.match(r"\w+", dtype)[0]  # type: ignore[index]
-            if any(root in _assigned_by(each) for each in self._all):
-                header.append(f"{(saved := self._new_name('input_dtype'))} = {dtype}")
-                dtype = saved
-            casts, trailer = self._casts_back(dtype)
+            casts, trailer = self._casts_back(name := self._new_name("half_dtype"))
+            header += [f"{name} = {dtype} if {dtype} in {_HALF} else None"] if casts or trailer else []
             edits += casts
         indented = None
         if self._is_under_autocast:
@@ -56,36 +58,60 @@ class Region:
     def _upcasts(self) -> tuple[list[str], list[Edit | None], str]:
         """Return the lines that define float32 variables, the edits of the inputs, and code for their half dtype."""
         uses: defaultdict[str, list[Any]] = defaultdict(list)
-        edits, dtypes, outputs, made_here = [], [], [], set[str]()
-        for statement in self._all:
-            lookups = self._file.lookups_in(statement)
-            for node in flow_order.own_nodes(statement):
-                lookup = lookups.get(code := ast.unparse(node)) if isinstance(node, ast.expr) else None
-                if not lookup or lookup.dtype not in HALVES or code in made_here or not isinstance(node.ctx, ast.Load):
-                    continue
-                if lookup.kind == "dtype" and _is_an_argument(node):
-                    is_written_out = code.endswith(HALVES)
-                    edits.append(self._file.wrap(node, "{torch}.float32" if is_written_out else WIDER.format("{}")))
-                    dtypes.append(code)
-                elif lookup.kind == "layer" and not self._is_under_autocast and (result := _result_of_the_layer(node)):
-                    name = self._new_name("output")
-                    edits.append(self._file.wrap(result, f"({name} := {{}}).to({WIDER.format(f'{name}.dtype')})"))
-                    outputs += [f"{name}.dtype"] * (statement in self._top)
-                elif lookup.kind not in ("dtype", "layer") and _is_computed_with(node, statement, lookups):
-                    is_promoted_anyway = lookup.kind == "parameter" and _is_elementwise(node.parent)
-                    uses[code] += [] if is_promoted_anyway and any(uses.values()) else [node]
-            made_here |= _assigned_by(statement) if self._file.runs_of(statement) else set()
-        definitions = []
+        edits, tensors, dtypes = [], [], []
+        for node, lookup in self._inputs():
+            if lookup.kind == "dtype":
+                edits.append(
+                    self._file.wrap(node, "{torch}.float32" if lookup.code.endswith(HALVES) else WIDER.format("{}"))
+                )
+                dtypes += [lookup.code] * self._is_a_tensor_from_the_start([node])
+            elif lookup.kind == "layer":
+                name = self._new_name("output")
+                edits.append(self._file.wrap(node, f"({name} := {{}}).to({WIDER.format(f'{name}.dtype')})"))
+            elif not (lookup.kind == "parameter" and _is_elementwise(node.parent) and uses):  # Promotion does that.
+                uses[lookup.code].append(node)
+                tensors += [lookup.code] * (lookup.dtype in HALVES)
+        hoisted: dict[str, tuple[str, str]] = {}
         for code, nodes in uses.items():
-            upcast = f".to({WIDER.format(f'{code}.dtype')})"
-            is_one_value = len(nodes) > 1 and code.isidentifier() and not self._may_change_before(code, nodes[-1])
-            if is_one_value and self._is_a_tensor_from_the_start(nodes):
-                definitions.append(f"{(name := self._new_name(f'wide_{code}'))} = {code}{upcast}")
+            test = (
+                f'getattr({code}, "dtype", None) in {_HALF}' if _may_be_a_number(nodes) else f"{code}.dtype in {_HALF}"
+            )
+            is_one_value = code.isidentifier() and not self._may_change_before(code, nodes[-1])
+            if is_one_value and self._is_a_tensor_from_the_start(nodes) and not any(map(_is_indexed_in_a_loop, nodes)):
+                name = self._new_name(f"wide_{code.strip('_')}")
+                hoisted[name] = code, test
                 edits += [self._file.wrap(node, name) for node in nodes]
             else:
-                edits += [self._file.wrap(node, f"{{}}{upcast}") for node in nodes]
-        inputs = [f"{code}.dtype" for code, nodes in uses.items() if nodes and self._is_a_tensor_from_the_start(nodes)]
-        return definitions, edits, next(iter(inputs + dtypes + outputs), "")
+                parts = (node.parent if _is_indexed_in_a_loop(node) else node for node in nodes)
+                edits += [self._file.wrap(each, f"({{}}.float() if {test} else {ast.unparse(each)})") for each in parts]
+        certain = (
+            code
+            for code in tensors
+            if self._is_a_tensor_from_the_start(uses[code]) and not _may_be_a_number(uses[code])
+        )
+        return _definitions_of(hoisted), edits, next(itertools.chain((f"{code}.dtype" for code in certain), dtypes), "")
+
+    def _inputs(self) -> Iterator[tuple[Any, Lookup]]:
+        """Yield the expressions through which half precision comes into the statements."""
+        # Without autocast, a product refuses the half operand that another caller may give it.
+        has_a_product = any(_PRODUCTS.search(ast.unparse(each)) for each in self._top)
+        dtypes, made_here = (*HALVES, *["float32"] * (self._is_under_autocast and has_a_product)), set[str]()
+        for statement in self._all:
+            lookups = self._file.lookups_in(statement)
+            for node in (
+                each for each in flow_order.own_nodes(statement) if isinstance(getattr(each, "ctx", 0), ast.Load)
+            ):
+                lookup = lookups.get(ast.unparse(node))
+                if not lookup or lookup.code in made_here or _is_upcast_already(node):
+                    continue
+                if lookup.kind == "dtype":
+                    yield from [(node, lookup)] * (lookup.dtype in HALVES and _is_an_argument(node))
+                elif lookup.kind == "layer":
+                    result = lookup.dtype in HALVES and not self._is_under_autocast and _result_of_the_layer(node)
+                    yield from [(result, lookup)] * bool(result)
+                elif lookup.dtype in (HALVES if lookup.kind == "parameter" else dtypes):
+                    yield from [(node, lookup)] * _is_computed_with(node, statement, lookups)
+            made_here |= _assigned_by(statement) if self._file.runs_of(statement) else set()
 
     def _is_a_tensor_from_the_start(self, uses: list[Any]) -> bool:
         """Whether it is used on every path, so that it may be read before the statements."""
@@ -154,6 +180,38 @@ def names_used_after(statement: Any) -> set[str]:
 def _assigned_by(statement: Any) -> set[str]:
     nodes: Iterator[Any] = flow_order.own_nodes(statement)
     return {each.id for each in nodes if isinstance(each, ast.Name) and isinstance(each.ctx, ast.Store)}
+
+
+def _definitions_of(hoisted: dict[str, tuple[str, str]]) -> list[str]:
+    """The lines for the float32 variables, each of which has its input and that one's test. Many share a line."""
+    if len(hoisted) > 2 and all(test.startswith(code) for code, test in hoisted.values()):
+        inputs = ", ".join(code for code, _ in hoisted.values())
+        return [f"{', '.join(hoisted)} = [t.float() if t.dtype in {_HALF} else t for t in ({inputs})]"]
+    return [f"{name} = {code}.float() if {test} else {code}" for name, (code, test) in hoisted.items()]
+
+
+def _may_be_a_number(uses: list[Any]) -> bool:
+    """Whether it is a function's parameter or an attribute, and only operators such as `*` are applied to it."""
+    parameters = {
+        each.arg for each in ast.walk(getattr(scope_of(uses[0]), "args", ast.Pass())) if isinstance(each, ast.arg)
+    }
+    comes_from_outside = not isinstance(uses[0], ast.Name) or uses[0].id in parameters
+    return comes_from_outside and all(
+        _is_elementwise(each.parent) or isinstance(each.parent, (ast.AugAssign, ast.UnaryOp)) for each in uses
+    )
+
+
+def _is_indexed_in_a_loop(node: Any) -> bool:
+    """Then a cast of the whole would be repeated for each part."""
+    is_in_a_loop = any(isinstance(each, (ast.For, ast.While)) for each in flow_order.ancestors(node))
+    return is_in_a_loop and isinstance(node.parent, ast.Subscript) and node.parent.value is node
+
+
+def _is_upcast_already(node: Any) -> bool:
+    tests = (each.test for each in flow_order.ancestors(node) if isinstance(each, ast.IfExp))
+    callees = (last_name(getattr(each, "func", None)) for each in flow_order.ancestors(node))
+    is_cast = last_name(node.parent) in ("float", "double")
+    return is_cast or "promote_types" in callees or any("dtype" in ast.unparse(each) for each in tests)
 
 
 def _is_an_argument(node: Any) -> bool:

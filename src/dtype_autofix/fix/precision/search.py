@@ -67,16 +67,16 @@ class Search:
                 self._rounds.go_on_from(after)
                 self._rounds.verify(rerun)  # A value that stays wide needs casts where it meets a half layer.
                 after = self._rounds.source
-                hidden = [each for key, each in _findings_of(after).items() if key not in _findings_of(good)]
-                if _faults_of(after) - _faults_of(good):
-                    shortfall = Shortfall.NEW_REPAIR
-                elif hidden:
-                    if mended := self._mend(hidden[0], after, good, rerun):
-                        return mended
-                    shortfall = Shortfall.NEW_FINDING
-                elif not (shortfall := self._shortfall_of_the_result(after)):
+                left = _findings_of(after)
+                hidden = [each for key, each in left.items() if key not in _findings_of(good)]
+                if not (shortfall := self._shortfall_of_the_result(after, good)) and not hidden:
                     return after
-            self._on_drop(EditDropped(symptom, shortfall))
+                # Another finding may be what still spoils the outputs.
+                if left and shortfall in (None, Shortfall.FAR_FROM_THE_SHADOWS):
+                    if mended := self._mend([*hidden, *left.values()][0], after, good, rerun):
+                        return mended
+                    shortfall = Shortfall.NEW_FINDING if hidden else shortfall
+            self._on_drop(EditDropped(symptom, shortfall or Shortfall.NEW_FINDING))
         return None
 
     def _texts_for(self, symptom: Symptom, source: Source) -> Iterator[dict[Path, EditedSource]]:
@@ -123,16 +123,16 @@ class Search:
         has_moved = function_of(_key_of(symptom, before)) in map(function_of, new.keys() - old.keys())
         return Shortfall.FINDING_REMAINS if has_moved else None
 
-    def _shortfall_of_the_result(self, after: Source) -> Shortfall | None:
+    def _shortfall_of_the_result(self, after: Source, good: Source) -> Shortfall | None:
+        if _faults_of(after) - _faults_of(good):
+            return Shortfall.NEW_REPAIR
         old, new = (
             {each.name for each in source.run.records.of_type(LayerOutputs) if each.dtype in HALVES}
             for source in (self.first, after)
         )
         if len(new) < len(old) // 2:
             return Shortfall.NO_LONGER_HALF
-        # While another finding is left, that may be what spoils the outputs.
-        are_all_mended = not any(each.kind in candidates.REASONS for each in _findings_of(after).values())
-        return Shortfall.FAR_FROM_THE_SHADOWS if are_all_mended and not self._has_the_shadows_numbers(after) else None
+        return None if self._has_the_shadows_numbers(after) else Shortfall.FAR_FROM_THE_SHADOWS
 
     def _has_the_shadows_numbers(self, after: Source) -> bool:
         """Compare each output, up to the first update of the weights, with its shadow in the first run."""
