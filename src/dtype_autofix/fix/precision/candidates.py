@@ -10,7 +10,7 @@ from typing import Any
 from dtype_autofix.core.callsites import CallSite
 from dtype_autofix.edits.edit import Edit
 from dtype_autofix.fix.precision import library_layers
-from dtype_autofix.fix.precision.regions import WIDER, Region
+from dtype_autofix.fix.precision.regions import WIDER, Region, wider_dtype
 from dtype_autofix.fix.precision.statements import HALVES, RunFile, scope_of, simple_statements_in
 from dtype_autofix.recording.findings import Symptom
 from dtype_autofix.recording.sinks import Records
@@ -140,7 +140,7 @@ def _totals_widened(file: RunFile, update: Any, dtype: str) -> Iterator[list[Edi
                 widened = [] if named else [f"{code} = {code}.to({WIDER.format(f'{code}.dtype')})"]
                 edits += [
                     *file.surround([creation], comment, widened),
-                    *(file.wrap(each, WIDER.format("{}")) for each in named),
+                    *(file.wrap(each, wider_dtype(ast.unparse(each))) for each in named),
                 ]
         yield list(filter(None, edits))
 

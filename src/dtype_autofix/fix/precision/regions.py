@@ -22,6 +22,13 @@ _MAY_BE_SKIPPED = (ast.IfExp, ast.BoolOp, ast.ListComp, ast.DictComp, ast.Genera
 _DESCRIBE_A_TENSOR = ("shape", "size", "dim", "ndim", "numel", "device", "dtype", "is_cuda", "requires_grad")
 
 
+def wider_dtype(code: str) -> str:
+    """The template for an argument that is a half dtype. A variable may be None for another caller."""
+    if code.endswith(".dtype") and not code.startswith("self."):
+        return WIDER.format("{}")
+    return "{torch}.float32" if code.endswith(HALVES) else f"{{torch}}.float32 if {{}} in {_HALF} else {code}"
+
+
 def device_type_of(tensor: str) -> str:
     """Autocast refuses these two devices."""
     return f'{tensor}.device.type if {tensor}.device.type not in ("meta", "mps") else "cpu"'
@@ -61,9 +68,7 @@ class Region:
         edits, tensors, dtypes = [], [], []
         for node, lookup in self._inputs():
             if lookup.kind == "dtype":
-                edits.append(
-                    self._file.wrap(node, "{torch}.float32" if lookup.code.endswith(HALVES) else WIDER.format("{}"))
-                )
+                edits.append(self._file.wrap(node, wider_dtype(lookup.code)))
                 dtypes += [lookup.code] * self._is_a_tensor_from_the_start([node])
             elif lookup.kind == "layer":
                 name = self._new_name("output")
@@ -109,7 +114,7 @@ class Region:
                 elif lookup.kind == "layer":
                     result = lookup.dtype in HALVES and not self._is_under_autocast and _result_of_the_layer(node)
                     yield from [(result, lookup)] * bool(result)
-                elif lookup.dtype in (HALVES if lookup.kind == "parameter" else dtypes):
+                elif lookup.dtype in (HALVES if lookup.kind == "parameter" and "." in lookup.code else dtypes):
                     yield from [(node, lookup)] * _is_computed_with(node, statement, lookups)
             made_here |= _assigned_by(statement) if self._file.runs_of(statement) else set()
 
@@ -192,13 +197,12 @@ def _definitions_of(hoisted: dict[str, tuple[str, str]]) -> list[str]:
 
 def _may_be_a_number(uses: list[Any]) -> bool:
     """Whether it is a function's parameter or an attribute, and only operators such as `*` are applied to it."""
-    parameters = {
-        each.arg for each in ast.walk(getattr(scope_of(uses[0]), "args", ast.Pass())) if isinstance(each, ast.arg)
-    }
-    comes_from_outside = not isinstance(uses[0], ast.Name) or uses[0].id in parameters
-    return comes_from_outside and all(
-        _is_elementwise(each.parent) or isinstance(each.parent, (ast.AugAssign, ast.UnaryOp)) for each in uses
-    )
+    code, nodes = ast.unparse(uses[0]), list(ast.walk(scope_of(uses[0])))
+    if code.isidentifier() and not any(isinstance(each, ast.arg) and each.arg == code for each in nodes):
+        return False
+    if any(isinstance(each, ast.Attribute) and ast.unparse(each.value) == code for each in nodes):
+        return False
+    return all(_is_elementwise(each.parent) or isinstance(each.parent, (ast.AugAssign, ast.UnaryOp)) for each in uses)
 
 
 def _is_indexed_in_a_loop(node: Any) -> bool:

@@ -117,7 +117,7 @@ class Search:
 
         def function_of(key: tuple[str, CallSite, Hashable]) -> Hashable:
             statement = (file := file_at(key[1])) and file.statement_at(key[1].line)
-            return key[0], statement and scope_of(statement), key[2]
+            return key[0] == "updates_lost", statement and scope_of(statement), key[2]
 
         # Then it has only moved, as to the cast back.
         has_moved = function_of(_key_of(symptom, before)) in map(function_of, new.keys() - old.keys())
@@ -160,7 +160,9 @@ class Search:
 def _findings_of(source: Source) -> dict[tuple[str, CallSite, Hashable], Symptom]:
     """In the order of their causes, and by their places in the files as the user has them."""
     found: dict[tuple[str, CallSite, Hashable], Symptom] = {}
-    for each in sorted(source.run.records.of_type(Detection), key=lambda each: each.time):
+    # Rounded positions often have a `precision_lost` too, which knows how far the float32 has to reach.
+    detections = source.run.records.of_type(Detection)
+    for each in sorted(detections, key=lambda each: (each.symptom.kind == "whole_numbers_rounded", each.time)):
         if each.symptom.kind != "dtype_origin":  # The edit for its repair mends that.
             found.setdefault(_key_of(each.symptom, source), each.symptom)
     return found
