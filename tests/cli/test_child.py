@@ -66,7 +66,7 @@ def test_a_mistake_in_the_arguments(name, arguments, said, tmp_path):
 
 @pytest.mark.parametrize(
     "name, said",
-    [("missing/out.json", "No such file"), ("folder.json", "Is a directory"), ("train.py", "end in .json")],
+    [("missing/out.json", "No such file"), ("folder.json", "Is a directory"), ("train.py", "end in .html or .json")],
 )
 def test_a_report_that_cannot_be_written_is_refused_before_the_command_runs(name, said, tmp_path):
     (tmp_path / "folder.json").mkdir()

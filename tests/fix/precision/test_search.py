@@ -34,6 +34,12 @@ with torch.autocast("cpu", torch.float16, enabled=dtype == torch.float16):
         total += length
     return total / len(rows)
 result = mean_length((torch.rand(8000, 2) * torch.arange(8000).clamp(max=1)[:, None]).to(dtype))""",
+    "two faults in one function": """def direction(x):
+    variance = x.pow(2).mean(-1, keepdim=True)
+    normed = x * (variance + 1).rsqrt()
+    kept = normed * torch.arange(len(x)).clamp(max=1)[:, None]
+    return kept / (kept.norm(dim=-1, keepdim=True) + 1e-9)
+result = direction(torch.randn(4, 8).mul(900).to(dtype))""",
     "a value that stays wide": """def score(terms):
     return terms.sum(1)
 terms, head = torch.rand(32, 4000).to(dtype), nn.Linear(32, 32).to(dtype)

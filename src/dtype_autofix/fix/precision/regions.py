@@ -123,7 +123,8 @@ class Region:
         always_run = (
             use for use in uses if not any(type(each) in _MAY_BE_SKIPPED for each in flow_order.ancestors(use))
         )
-        return any(flow_order.statement_of(use) in self._top for use in always_run)
+        before_any_exit = itertools.takewhile(lambda each: not _may_exit_inside(each), self._top)
+        return not set(before_any_exit).isdisjoint(map(flow_order.statement_of, always_run))
 
     def _may_change_before(self, name: str, use: Any) -> bool:
         """On any path, also one that did not run."""
@@ -180,6 +181,13 @@ def names_used_after(statement: Any) -> set[str]:
         later += [each for each in ast.walk(scope) if isinstance(each, ast.stmt) and scope_of(each) is not scope]
     nodes = (node for each in later for node in flow_order.own_nodes(each))
     return {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load)}
+
+
+def _may_exit_inside(statement: Any) -> bool:
+    """As `if x is None: return` does."""
+    return any(
+        isinstance(each, (ast.Return, ast.Continue, ast.Break)) for each in simple_statements_in([statement])[1:]
+    )
 
 
 def _assigned_by(statement: Any) -> set[str]:

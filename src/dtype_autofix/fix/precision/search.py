@@ -13,11 +13,12 @@ from typing import NamedTuple
 from dtype_autofix.core.callsites import CallSite
 from dtype_autofix.edits.edit import Edit
 from dtype_autofix.fix.precision import candidates
-from dtype_autofix.fix.precision.statements import HALVES, RunFile, scope_of
+from dtype_autofix.fix.precision.statements import HALVES, RunFile
 from dtype_autofix.fix.records import TensorSample
 from dtype_autofix.fix.rounds import Rerun, Rounds, Source
 from dtype_autofix.fix.splicing import EditedSource
-from dtype_autofix.recording.findings import Detection, LayerOutputs, Symptom
+from dtype_autofix.fix.verification import LineMap
+from dtype_autofix.recording.findings import Detection, LayerOutputs, PrecisionLost, Symptom
 
 MOST_RUNS = 10
 _FEWEST_VALUES = 16
@@ -59,11 +60,11 @@ class Search:
 
     def _mend(self, symptom: Symptom, source: Source, good: Source, rerun: Rerun) -> Source | None:
         """Find a source without this finding, and without those that it has hidden. `good` is the last verified one."""
-        for edited in self._texts_for(symptom, source):
+        for edits, edited in self._texts_for(symptom, source):
             if not self._rounds.has_runs_left:
                 break
             after = self._rounds.run_with(edited, rerun)
-            if not (shortfall := self._shortfall_of_the_edit(symptom, source, after)):
+            if not (shortfall := _shortfall_of_the_edit(symptom, edits, source, after)):
                 self._rounds.go_on_from(after)
                 self._rounds.verify(rerun)  # A value that stays wide needs casts where it meets a half layer.
                 after = self._rounds.source
@@ -79,7 +80,7 @@ class Search:
             self._on_drop(EditDropped(symptom, shortfall or Shortfall.NEW_FINDING))
         return None
 
-    def _texts_for(self, symptom: Symptom, source: Source) -> Iterator[dict[Path, EditedSource]]:
+    def _texts_for(self, symptom: Symptom, source: Source) -> Iterator[tuple[set[Edit], dict[Path, EditedSource]]]:
         seen, files = [set[Edit]()], self._rounds.files
         self._rounds.go_on_from(source)
         for edits in list(map(set, candidates.for_a_finding(symptom, self._file_finder(source), source.run.records))):
@@ -90,7 +91,7 @@ class Search:
                 edited = files.with_edits(edits)
                 files.skipped = skipped  # Another candidate may fit the file.
                 if edited:
-                    yield edited
+                    yield edits, edited
 
     def _file_finder(self, source: Source) -> candidates.FileAt:
         files = self._rounds.files
@@ -106,22 +107,6 @@ class Search:
                 return None
 
         return lambda site: file_called(site.file)
-
-    def _shortfall_of_the_edit(self, symptom: Symptom, before: Source, after: Source) -> Shortfall | None:
-        if after.run.kind_of_error not in ("", before.run.kind_of_error) or not after.run.is_complete:
-            return Shortfall.NEW_ERROR
-        old, new = _findings_of(before), _findings_of(after)
-        if _key_of(symptom, before) in new:
-            return Shortfall.FINDING_REMAINS
-        file_at = self._file_finder(self.first)
-
-        def function_of(key: tuple[str, CallSite, Hashable]) -> Hashable:
-            statement = (file := file_at(key[1])) and file.statement_at(key[1].line)
-            return key[0] == "updates_lost", statement and scope_of(statement), key[2]
-
-        # Then it has only moved, as to the cast back.
-        has_moved = function_of(_key_of(symptom, before)) in map(function_of, new.keys() - old.keys())
-        return Shortfall.FINDING_REMAINS if has_moved else None
 
     def _shortfall_of_the_result(self, after: Source, good: Source) -> Shortfall | None:
         if _faults_of(after) - _faults_of(good):
@@ -155,6 +140,23 @@ class Search:
             if not (error <= self._max_drift * math.hypot(*shadow) or is_no_worse):
                 return False
         return True
+
+
+def _shortfall_of_the_edit(symptom: Symptom, edits: set[Edit], before: Source, after: Source) -> Shortfall | None:
+    if after.run.kind_of_error not in ("", before.run.kind_of_error) or not after.run.is_complete:
+        return Shortfall.NEW_ERROR
+    old, new, lines = _findings_of(before), _findings_of(after), LineMap(after.lines.rounds[-1])
+    # A new finding that begins in the edited lines has only moved, as to the cast back.
+    starts = (
+        each.blame.rounded_at if isinstance(each, PrecisionLost) else each.location
+        for key, each in new.items()
+        if key not in old
+    )
+    sites = [lines.old_site(each.site) for each in starts if not each.library]
+    has_moved = any(
+        edit.file == file and edit.start[0] <= line <= edit.end[0] for edit in edits for file, line in sites
+    )
+    return Shortfall.FINDING_REMAINS if has_moved or _key_of(symptom, before) in new else None
 
 
 def _findings_of(source: Source) -> dict[tuple[str, CallSite, Hashable], Symptom]:
