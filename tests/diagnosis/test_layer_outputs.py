@@ -96,3 +96,12 @@ def test_memory_stays_flat_with_new_modules_in_each_step():
                 heaps.append(tracemalloc.get_traced_memory()[0])
         tracemalloc.stop()
     assert heaps[2] - heaps[1] < 30_000 and len(report.layers) == 2
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("values", [[1, 2], [1, -torch.inf], [torch.nan, -2e4]])
+def test_the_measure_needs_no_repair_of_its_own(notices, dtype, values):
+    layer = Returns(torch.tensor(values).to(dtype))
+    with dtype_autofix.diagnose() as report:
+        layer()
+    assert report.layers[0].largest and not (report.repairs or notices)

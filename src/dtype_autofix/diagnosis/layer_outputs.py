@@ -14,6 +14,7 @@ from torch import Tensor
 
 from dtype_autofix.context import dynamo
 from dtype_autofix.core.events import dtype_name
+from dtype_autofix.core.gates import has_release
 from dtype_autofix.diagnosis import mode, pauses
 from dtype_autofix.diagnosis.plain_tensors import HIGHEST_MASK, LOWEST_SCORE, is_plain, named_tensors_in
 from dtype_autofix.diagnosis.state import SharedState
@@ -24,6 +25,7 @@ from dtype_autofix.recording.layer_names import LayerName
 from dtype_autofix.recording.sinks import Recorder
 
 _MEASURED = frozenset([*casting.FLOATS, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64])
+_LACKS_HALF_KERNELS = has_release("torch", "<2.3")
 _Rows = dict[tuple[LayerName, bool], LayerOutputs]
 """By a layer's name, and whether it has returned floats."""
 
@@ -117,6 +119,8 @@ class LayerWatch:
 
 def _largest_in(tensor: Tensor, layer: Any) -> tuple[float, bool]:
     """The largest finite magnitude, or -1 if there is none, and whether all values are finite. Masks are left out."""
+    if _LACKS_HALF_KERNELS and tensor.is_cpu and tensor.dtype in casting.HALVES:
+        tensor = tensor.float()
     lowest, highest = map(Tensor.item, torch.aminmax(tensor))
     if lowest > HIGHEST_MASK and highest < math.inf:
         return float(max(-lowest, highest)), True

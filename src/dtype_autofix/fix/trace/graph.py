@@ -165,6 +165,6 @@ def _checksum(tensor: Tensor) -> str:
     """It is text, in which NaN equals itself, and is empty if the values cannot be read."""
     if not tracers.values_are_hidden(tensor):
         with contextlib.suppress(RuntimeError):  # Under vmap.
-            pieces = (each if each.is_floating_point() else each.long() for (each,) in in_pieces([tensor.detach()]))
+            pieces = (each.double() for (each,) in in_pieces([tensor.detach()]))
             return repr([*(each.nansum().item() for each in pieces), sample_of(tensor.detach(), 32).tolist()])
     return ""
