@@ -165,6 +165,6 @@ def _checksum(tensor: Tensor) -> str:
     """It is text, in which NaN equals itself, and is empty if the values cannot be read."""
     if not tracers.values_are_hidden(tensor):
         with contextlib.suppress(RuntimeError):  # Under vmap.
-            pieces = (each.double() for (each,) in in_pieces([tensor.detach()]))
+            pieces = (each if each.element_size() > 4 else each.float() for (each,) in in_pieces([tensor.detach()]))
             return repr([*(each.nansum().item() for each in pieces), sample_of(tensor.detach(), 32).tolist()])
     return ""
