@@ -70,7 +70,7 @@ def test_a_healthy_run_without_layers():
     with dtype_autofix.diagnose() as report:
         torch.ones(1)
     page = Page(report._repr_html_())
-    assert "No findings." in page.text and "svg" not in page.tags
+    assert "No findings" in page.text and "svg" not in page.tags
 
 
 @pytest.mark.slow
