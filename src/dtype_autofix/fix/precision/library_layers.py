@@ -9,7 +9,7 @@ from typing import Any
 
 from dtype_autofix.edits.edit import Edit
 from dtype_autofix.fix.precision.regions import WIDER, device_type_of
-from dtype_autofix.fix.precision.statements import RunFile, scope_of
+from dtype_autofix.fix.precision.statements import RunFile, scope_of, unused_name
 from dtype_autofix.fix.records import LinesRan
 from dtype_autofix.recording.records import Location
 from dtype_autofix.recording.sinks import Records
@@ -59,7 +59,7 @@ def _with_new_names(file: RunFile, statement: Any, line: str) -> str:
     """The loop must not change a variable of the program's."""
     taken = {each.id for each in ast.walk(scope_of(statement)) if isinstance(each, ast.Name)}
     for name in taken & {"name", "layer", "in_float32"}:
-        new = next(each for each in (f"{name}_{number}" for number in range(2, 999)) if each not in taken)
+        new = unused_name(name, taken)
         line = line if line.startswith("#") else re.sub(rf'(?<![."\w]){name}\b(?=([^"]*"[^"]*")*[^"]*$)', new, line)
     return line
 

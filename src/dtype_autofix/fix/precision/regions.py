@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from dtype_autofix.edits.edit import Edit
-from dtype_autofix.fix.precision.statements import HALVES, RunFile, scope_of, simple_statements_in
+from dtype_autofix.fix.precision.statements import HALVES, RunFile, scope_of, simple_statements_in, unused_name
 from dtype_autofix.fix.records import Lookup
 from dtype_autofix.source import flow_order, writes
 from dtype_autofix.source.expressions import last_name
@@ -166,11 +166,8 @@ class Region:
         return next((code for code in codes if code in lookups and lookups[code].kind not in ("dtype", "layer")), "")
 
     def _new_name(self, wanted: str) -> str:
-        self._words.add(
-            name := next(
-                each for each in (wanted, *(f"{wanted}_{n}" for n in range(2, 999))) if each not in self._words
-            )
-        )
+        name = unused_name(wanted, self._words)
+        self._words.add(name)
         return name
 
 

@@ -68,8 +68,8 @@ class Search:
                 self._rounds.go_on_from(after)
                 self._rounds.verify(rerun)  # A value that stays wide needs casts where it meets a half layer.
                 after = self._rounds.source
-                left = _findings_of(after)
-                hidden = [each for key, each in left.items() if key not in _findings_of(good)]
+                left, known = _findings_of(after), _findings_of(good)
+                hidden = [each for key, each in left.items() if key not in known]
                 if not (shortfall := self._shortfall_of_the_result(after, good)) and not hidden:
                     return after
                 # Another finding may be what still spoils the outputs.

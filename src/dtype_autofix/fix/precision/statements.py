@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from importlib.util import decode_source
 from typing import Any
 
@@ -110,6 +110,11 @@ def scope_of(node: Any) -> Any:
 def simple_statements_in(statements: Iterable[Any]) -> list[Any]:
     """With those in their blocks, in the order of the text."""
     return [each for top in statements for each in (top, *simple_statements_in(flow_order.statements_in(top)))]
+
+
+def unused_name(wanted: str, taken: Container[str]) -> str:
+    """The wanted name, with a number after it if it is taken."""
+    return next(each for each in (wanted, *(f"{wanted}_{n}" for n in range(2, 999))) if each not in taken)
 
 
 def _has_line(statement: Any, line: int) -> bool:
